@@ -1,0 +1,166 @@
+//! The reading side of a ring, in bytes.
+#![allow(unsafe_code)]
+
+use std::io::{self, BufRead};
+
+use crate::pacer::{GATHERED, Pacer};
+use crate::sync::Ordering;
+use crate::wait::wait_for;
+use crate::{Fault, RecvError, Ring, Side, Wait};
+
+/// The reading side of a [`Ring`]. Dropping it fails the producer's next call.
+#[derive(Debug)]
+pub struct Consumer {
+    ring: Ring,
+    taken: u64,
+    /// The producer's position, as last seen: `taken <= arrived <= taken + capacity`.
+    arrived: u64,
+    /// Once set, `arrived` is final.
+    ending: Option<Result<(), Fault>>,
+    pacer: Pacer,
+}
+
+impl Consumer {
+    pub(crate) fn new(ring: Ring) -> Self {
+        Self { ring, taken: 0, arrived: 0, ending: None, pacer: Pacer::default() }
+    }
+
+    /// The ring.
+    #[inline]
+    pub fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    /// The position of the first unread byte.
+    #[inline]
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    /// How far the producer had committed when [`refresh`](Self::refresh) last looked.
+    #[inline]
+    pub fn arrived(&self) -> u64 {
+        self.arrived
+    }
+
+    /// How the stream ends at [`arrived`](Self::arrived), once `refresh` has seen that it does.
+    #[inline]
+    pub fn ending(&self) -> Option<Result<(), Fault>> {
+        self.ending
+    }
+
+    #[inline(always)]
+    pub(crate) fn unread(&self) -> usize {
+        (self.arrived - self.taken) as usize
+    }
+
+    /// Looks how far the producer has committed, and whether it has ended.
+    #[inline]
+    pub fn refresh(&mut self) {
+        if self.ending.is_some() {
+            return;
+        }
+        // Read before the position, which is then the final one. A fault that was noticed after
+        // the producer had finished loses to that ending.
+        let fault = self.ring.fault();
+        self.ending = self.ring.ending(Side::Producer).or(fault.map(Err));
+        // Acquire pairs with the Release in `Producer::commit`.
+        let committed = self.ring.storage.control().committed.0.load(Ordering::Acquire);
+        if (self.arrived..=self.taken + self.ring.storage.capacity()).contains(&committed) {
+            self.arrived = committed;
+        } else {
+            self.refuse();
+        }
+    }
+
+    /// Ends the stream here, because the producer sent something impossible.
+    #[cold]
+    pub(crate) fn refuse(&mut self) {
+        self.ending = Some(Err(Fault::Corrupt));
+        self.ring.fail(Fault::Corrupt);
+    }
+
+    /// Waits until `len` bytes are unread, which must be at most the capacity.
+    #[inline]
+    pub fn wait_for_bytes(&mut self, len: usize, wait: Wait) -> Result<(), RecvError> {
+        wait_for(self, Side::Consumer, wait, |this| {
+            this.refresh();
+            if this.unread() >= len {
+                return Some(Ok(()));
+            }
+            Some(Err(this.ending?.map_or_else(RecvError::Failed, |()| RecvError::Ended)))
+        })?
+    }
+
+    /// Lets a burst that has only just begun grow before it is read.
+    #[inline]
+    pub(crate) fn gather(&mut self) {
+        let arrived = self.arrived;
+        if self.unread() < GATHERED as usize && self.pacer.pause() {
+            self.refresh();
+            self.pacer.learn(self.arrived > arrived);
+        }
+    }
+
+    /// The bytes from [`taken`](Self::taken) to [`arrived`](Self::arrived).
+    #[inline]
+    pub fn available(&self) -> &[u8] {
+        // SAFETY: at most a capacity, committed, and released only through `&mut self`.
+        unsafe { self.ring.storage.bytes(self.taken, self.unread()) }
+    }
+
+    /// Gives the first `len` unread bytes back to the producer.
+    ///
+    /// # Panics
+    ///
+    /// If fewer are unread.
+    #[inline]
+    pub fn release(&mut self, len: usize) {
+        assert!(len <= self.unread(), "released more than had arrived");
+        self.ring.storage.note_read(self.taken, len);
+        let taken = self.taken + len as u64;
+        self.taken = taken;
+        // Release pairs with the Acquire in `Ring::protect_start`.
+        self.ring.storage.control().release.0.taken.store(taken, Ordering::Release);
+        self.ring.notify(Side::Producer);
+    }
+
+    /// Tells the producer that nothing more will be read, as dropping does.
+    pub fn close(&mut self) {
+        self.ring.end(Side::Consumer, Ok(()));
+    }
+}
+
+impl AsRef<Ring> for Consumer {
+    fn as_ref(&self) -> &Ring {
+        &self.ring
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        if !crate::sync::model_has_failed() {
+            self.close();
+        }
+    }
+}
+
+/// Blocks while the ring is empty.
+impl BufRead for Consumer {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        match self.wait_for_bytes(1, Wait::Forever) {
+            Ok(()) | Err(RecvError::Ended) => Ok(self.available()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.release(len.min(self.unread()));
+    }
+}
+
+impl io::Read for Consumer {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        crate::bytes::read_buffered(self, buffer)
+    }
+}

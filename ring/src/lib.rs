@@ -1,0 +1,56 @@
+//! Lock-free rings whose bytes are guarded by a `protect_start` position.
+//!
+//! Positions are 64-bit byte counts that only grow, and one rule keeps everything safe: bytes from
+//! `protect_start` on are still needed, so nothing writes at or past `protect_start + capacity`. A
+//! full ring says so; it never overwrites and never drops.
+//!
+//! [`records`] carries whole messages, and [`ByteRing`] a stream of bytes. Both stand on the
+//! [`Producer`] and [`Consumer`] of one [`Ring`].
+//!
+//! ```
+//! let (mut writer, mut reader) = ringwire_ring::records(64 << 10)?;
+//! let mut slot = writer.reserve(5)?;
+//! slot.copy_from_slice(b"hello");
+//! slot.commit();
+//! assert_eq!(&*reader.recv()?, b"hello");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Built with `RUSTFLAGS="--cfg ringwire_loom"`, the same code runs on loom's atomics and loom
+//! checks each access to a ring's bytes, so that you can model your own code on these queues.
+
+mod backoff;
+mod bytes;
+mod consumer;
+mod error;
+mod holds;
+mod pacer;
+mod producer;
+mod reader;
+mod record;
+mod ring;
+mod signal;
+mod storage;
+mod sync;
+mod wait;
+mod writer;
+
+pub use backoff::Backoff;
+pub use bytes::{ByteRing, Filled};
+pub use consumer::Consumer;
+pub use error::{Fault, RecvError, SendError};
+pub use producer::Producer;
+pub use reader::{Held, Message, Messages, Reader, RecvBatch};
+pub use record::{ALIGN_MAX, message_size_max};
+pub use ring::{Owner, Ring, RingFiles, Side};
+pub use wait::{Driver, Interrupted, Wait, set_thread_driver, thread_driver};
+pub use writer::{SendBatch, Slot, Writer};
+
+use ringwire_mr::{MemoryError, Pages};
+
+/// Makes a ring of messages between two threads. `capacity` is rounded up to a power of two and to
+/// a page, and a message can take up to half of it.
+pub fn records(capacity: usize) -> Result<(Writer, Reader), MemoryError> {
+    let (producer, consumer) = Ring::private(capacity, Pages::Best)?;
+    Ok((Writer::new(producer, 0), Reader::new(consumer, 0)))
+}

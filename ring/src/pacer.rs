@@ -1,0 +1,36 @@
+//! Keeping a side that has caught up from slowing the side that it follows.
+//!
+//! Each look at the other side's position takes that cache line away from it, and it stalls to get
+//! the line back. A follower that looks every few messages so sets the pace for both; one that lets
+//! a burst gather first costs it almost nothing.
+
+/// With this much to do, the next look is far enough away.
+pub(crate) const GATHERED: u64 = 16 << 10;
+const PAUSES: u32 = 40;
+const SKIPS_MAX: u32 = 256;
+
+/// Stops pausing while that gathers nothing, as when one thread plays both sides.
+#[derive(Debug, Default)]
+pub(crate) struct Pacer {
+    skips: u32,
+    penalty: u32,
+}
+
+impl Pacer {
+    /// Pauses, unless that has lately been useless. If it did, report back with `learn`.
+    #[inline]
+    pub(crate) fn pause(&mut self) -> bool {
+        if cfg!(ringwire_loom) || self.skips > 0 {
+            self.skips = self.skips.saturating_sub(1);
+            return false;
+        }
+        (0..PAUSES).for_each(|_| std::hint::spin_loop());
+        true
+    }
+
+    #[inline]
+    pub(crate) fn learn(&mut self, gathered_more: bool) {
+        self.penalty = if gathered_more { 0 } else { (2 * self.penalty).clamp(1, SKIPS_MAX) };
+        self.skips = self.penalty;
+    }
+}

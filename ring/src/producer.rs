@@ -1,0 +1,171 @@
+//! The writing side of a ring, in bytes.
+#![allow(unsafe_code)]
+
+use std::io;
+
+use crate::pacer::{GATHERED, Pacer};
+use crate::sync::Ordering;
+use crate::wait::wait_for;
+use crate::{Fault, Ring, SendError, Side, Wait};
+
+/// The writing side of a [`Ring`]. Dropping it ends the stream: cleanly, unless by a panic.
+#[derive(Debug)]
+pub struct Producer {
+    ring: Ring,
+    committed: u64,
+    /// `protect_start + capacity`, as last seen: `committed <= limit <= committed + capacity`.
+    limit: u64,
+    pacer: Pacer,
+}
+
+impl Producer {
+    pub(crate) fn new(ring: Ring) -> Self {
+        Self { committed: 0, limit: ring.storage.capacity(), ring, pacer: Pacer::default() }
+    }
+
+    /// The ring.
+    #[inline]
+    pub fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    /// The position after the last committed byte.
+    #[inline]
+    pub fn committed(&self) -> u64 {
+        self.committed
+    }
+
+    /// How many bytes could be written when [`refresh`](Self::refresh) last looked.
+    #[inline]
+    pub fn room(&self) -> usize {
+        (self.limit - self.committed) as usize
+    }
+
+    /// Looks how far the consumer has released, and returns `protect_start`.
+    #[inline]
+    pub fn refresh(&mut self) -> u64 {
+        let capacity = self.ring.storage.capacity();
+        match self.ring.protect_start() {
+            start if start > self.committed => self.ring.fail(Fault::Corrupt),
+            start => self.limit = self.limit.max(start + capacity),
+        }
+        self.limit - capacity
+    }
+
+    /// Fails if the consumer is gone.
+    #[inline]
+    pub fn check_open(&self) -> Result<(), SendError> {
+        if self.ring.has_ended(Side::Consumer) { Err(self.why_closed()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn why_closed(&self) -> SendError {
+        match self.ring.ending(Side::Consumer) {
+            Some(Ok(())) => SendError::Closed,
+            Some(Err(fault)) => self.ring.fault().unwrap_or(fault).into(),
+            None => Fault::Corrupt.into(),
+        }
+    }
+
+    /// Waits until `ready` returns something. Whoever changes its answer must
+    /// [`notify`](Ring::notify) this side, as the consumer does when it releases.
+    #[inline]
+    pub fn wait_for<T>(
+        &mut self,
+        wait: Wait,
+        mut ready: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T, SendError> {
+        wait_for(self, Side::Producer, wait, |this| {
+            // Read first: what the consumer did before it ended still counts.
+            let open = this.check_open();
+            let open = open.and(this.ring.fault().map_or(Ok(()), |fault| Err(fault.into())));
+            ready(this).map(Ok).or(open.err().map(Err))
+        })?
+    }
+
+    /// Waits until there is room for `len` bytes, which must be at most the capacity.
+    pub fn wait_for_room(&mut self, len: usize, wait: Wait) -> Result<(), SendError> {
+        self.check_open()?;
+        if self.ring.has_ended(Side::Producer) {
+            return Err(SendError::Closed);
+        } else if self.room() >= len {
+            return Ok(());
+        }
+        self.wait_for(wait, |this| {
+            this.refresh();
+            (this.room() >= len).then_some(())
+        })?;
+        let room = self.room();
+        if room < GATHERED as usize && len < room / 2 && self.pacer.pause() {
+            self.refresh();
+            self.pacer.learn(self.room() > room);
+        }
+        Ok(())
+    }
+
+    /// The [`room`](Self::room), to write in. It holds what an earlier lap left there.
+    #[inline]
+    pub fn space(&mut self) -> &mut [u8] {
+        // SAFETY: exactly the room.
+        unsafe { self.space_at(0, self.room()) }
+    }
+
+    /// # Safety
+    ///
+    /// `offset + len` is at most the room.
+    #[inline(always)]
+    pub(crate) unsafe fn space_at(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        // SAFETY: this is the ring's one producer, and the range is below its limit.
+        unsafe { self.ring.storage.bytes_mut(self.committed + offset as u64, len) }
+    }
+
+    /// Publishes the first `len` bytes of the [`space`](Self::space), and returns the position
+    /// after them.
+    ///
+    /// # Panics
+    ///
+    /// If `len` exceeds the room.
+    #[inline]
+    pub fn commit(&mut self, len: usize) -> u64 {
+        assert!(len <= self.room(), "committed more than the room in the ring");
+        let committed = self.committed + len as u64;
+        self.committed = committed;
+        // Release pairs with the Acquire in `Consumer::refresh`.
+        self.ring.storage.control().committed.0.store(committed, Ordering::Release);
+        self.ring.notify(Side::Consumer);
+        committed
+    }
+
+    /// Ends the stream at the committed position. Only the first ending counts.
+    pub fn finish(&mut self, ending: Result<(), Fault>) {
+        self.ring.end(Side::Producer, ending);
+    }
+}
+
+impl AsRef<Ring> for Producer {
+    fn as_ref(&self) -> &Ring {
+        &self.ring
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        if !crate::sync::model_has_failed() {
+            self.finish(if std::thread::panicking() { Err(Fault::Panicked) } else { Ok(()) });
+        }
+    }
+}
+
+/// Blocks while the ring is full.
+impl io::Write for Producer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.wait_for_room(bytes.len().min(1), Wait::Forever)?;
+        let len = self.space().write(bytes)?;
+        self.commit(len);
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,284 @@
+//! Reading records in place.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::holds::Holds;
+use crate::record::{HEADER, Header, Kind, message_size_max, span};
+use crate::sync::model_has_failed;
+use crate::{Consumer, Fault, RecvError, Ring, Wait};
+
+/// Reads messages from a ring. Dropping it fails the writer's next call.
+#[derive(Debug)]
+pub struct Reader {
+    consumer: Consumer,
+    len_max: usize,
+    /// Made on first use: a reader that holds nothing pays nothing.
+    holds: Option<Arc<Holds>>,
+}
+
+/// What stands at a position.
+enum Found {
+    Message(usize),
+    Padding(usize),
+    /// A record of this many bytes, not all of which have arrived.
+    Part(usize),
+    Nonsense,
+}
+
+impl Reader {
+    /// Reads records through `consumer`; `slack` is the writer's.
+    ///
+    /// # Panics
+    ///
+    /// If the consumer's position is not a multiple of eight.
+    pub fn new(consumer: Consumer, slack: usize) -> Self {
+        assert!(consumer.taken().is_multiple_of(8), "records start at multiples of eight");
+        Self { len_max: message_size_max(consumer.ring().capacity(), slack), consumer, holds: None }
+    }
+
+    /// The ring.
+    pub fn ring(&self) -> &Ring {
+        self.consumer.ring()
+    }
+
+    /// Waits for the next message.
+    #[inline]
+    pub fn recv(&mut self) -> Result<Message<'_>, RecvError> {
+        self.recv_with(Wait::Forever)
+    }
+
+    /// Like [`recv`](Self::recv), but fails with [`RecvError::Empty`] instead of waiting.
+    #[inline]
+    pub fn try_recv(&mut self) -> Result<Message<'_>, RecvError> {
+        self.recv_with(Wait::Never)
+    }
+
+    /// Like [`recv`](Self::recv), but waits no longer than `deadline`.
+    #[inline]
+    pub fn recv_deadline(&mut self, deadline: Instant) -> Result<Message<'_>, RecvError> {
+        self.recv_with(Wait::Until(deadline))
+    }
+
+    /// Receives the next message, waiting as `wait` allows.
+    #[inline(always)]
+    pub fn recv_with(&mut self, wait: Wait) -> Result<Message<'_>, RecvError> {
+        let len = match self.find(0) {
+            Found::Message(len) => len,
+            _ => self.wait_for_message(wait)?,
+        };
+        Ok(Message { reader: self, len })
+    }
+
+    /// Receives every message that has arrived, and at least one, to be released together.
+    pub fn recv_batch(&mut self, wait: Wait) -> Result<RecvBatch<'_>, RecvError> {
+        self.consumer.refresh();
+        self.wait_for_message(wait)?;
+        Ok(RecvBatch { reader: self, read: 0 })
+    }
+
+    /// Validates the record `offset` bytes past `taken`: a record boundary, at most `unread`.
+    #[inline(always)]
+    fn find(&self, offset: usize) -> Found {
+        let unread = self.consumer.unread() - offset;
+        if unread < HEADER {
+            return Found::Part(HEADER);
+        }
+        // SAFETY: records start at multiples of eight, and this header has arrived.
+        let header = Header(unsafe { self.ring().storage.word(self.position(offset)) });
+        match header.len() {
+            len if len > self.len_max => Found::Nonsense,
+            len if span(len) > unread => Found::Part(span(len)),
+            len if header.is(Kind::Message) => Found::Message(len),
+            len if header.is(Kind::Padding) => Found::Padding(len),
+            _ => Found::Nonsense,
+        }
+    }
+
+    #[inline(never)]
+    fn wait_for_message(&mut self, wait: Wait) -> Result<usize, RecvError> {
+        let mut looked = false;
+        loop {
+            match self.find(0) {
+                Found::Message(len) => {
+                    if looked && self.consumer.unread() > span(len) {
+                        self.consumer.gather();
+                    }
+                    return Ok(len);
+                }
+                Found::Padding(len) => self.consumer.release(span(len)),
+                Found::Part(len) => match self.consumer.wait_for_bytes(len, wait) {
+                    Err(RecvError::Ended) if self.consumer.unread() > 0 => break,
+                    waited => looked = waited.map(|()| true)?,
+                },
+                Found::Nonsense => break,
+            }
+        }
+        self.consumer.refuse();
+        Err(Fault::Corrupt.into())
+    }
+
+    #[inline(always)]
+    fn position(&self, offset: usize) -> u64 {
+        self.consumer.taken() + offset as u64
+    }
+
+    /// # Safety
+    ///
+    /// `find(offset)` gave a message of `len` bytes.
+    #[inline(always)]
+    unsafe fn payload(&self, offset: usize, len: usize) -> &[u8] {
+        // SAFETY: the record has arrived, and is released only through `&mut self`.
+        unsafe { self.ring().storage.bytes(self.position(offset + HEADER), len) }
+    }
+}
+
+/// A message, in place in the ring. Dropping it releases its bytes.
+pub struct Message<'a> {
+    reader: &'a mut Reader,
+    len: usize,
+}
+
+impl Message<'_> {
+    /// The position after the message, as its commit returned it.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.reader.position(span(self.len))
+    }
+
+    /// Keeps the message, still in place, while the reader goes on.
+    ///
+    /// The ring cannot get more than a lap ahead of the oldest held message.
+    #[inline]
+    pub fn hold(self) -> Held {
+        let (start, end) = (self.reader.position(0), self.position());
+        let ring = self.reader.consumer.ring();
+        let holds = self.reader.holds.get_or_insert_with(|| Arc::new(Holds::new(ring.clone())));
+        holds.hold(start, end);
+        Held { holds: holds.clone(), start, len: self.len }
+    }
+}
+
+impl Deref for Message<'_> {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `find(0)` gave this message, and the reader has not moved since.
+        unsafe { self.reader.payload(0, self.len) }
+    }
+}
+
+impl Drop for Message<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !model_has_failed() {
+            self.reader.consumer.release(span(self.len));
+        }
+    }
+}
+
+/// A message that is kept in the ring until it is dropped, by any thread and in any order.
+pub struct Held {
+    holds: Arc<Holds>,
+    start: u64,
+    len: usize,
+}
+
+impl Held {
+    /// The position after the message, as its commit returned it.
+    pub fn position(&self) -> u64 {
+        self.start + span(self.len) as u64
+    }
+}
+
+impl Deref for Held {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the record was validated, and its mark protects it until `self` drops.
+        unsafe { self.holds.ring().storage.bytes(self.start + HEADER as u64, self.len) }
+    }
+}
+
+impl Drop for Held {
+    #[inline]
+    fn drop(&mut self) {
+        if !model_has_failed() {
+            self.holds.ring().storage.note_read(self.start, span(self.len));
+            self.holds.release(self.start);
+        }
+    }
+}
+
+macro_rules! bytes_traits {
+    ($($message:ty),*) => {$(
+        impl AsRef<[u8]> for $message {
+            fn as_ref(&self) -> &[u8] {
+                self
+            }
+        }
+
+        impl fmt::Debug for $message {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{} bytes ending at {}", self.len, self.position())
+            }
+        }
+    )*};
+}
+bytes_traits!(Message<'_>, Held);
+
+/// The messages that had arrived, all readable at once. Dropping it releases those that were
+/// iterated over; the rest are received again.
+#[derive(Debug)]
+pub struct RecvBatch<'a> {
+    reader: &'a mut Reader,
+    read: usize,
+}
+
+impl RecvBatch<'_> {
+    /// The messages that have not been iterated over yet.
+    pub fn messages(&mut self) -> Messages<'_> {
+        Messages { reader: self.reader, read: &mut self.read }
+    }
+}
+
+impl Drop for RecvBatch<'_> {
+    fn drop(&mut self) {
+        if !model_has_failed() {
+            self.reader.consumer.release(self.read);
+        }
+    }
+}
+
+/// The iterator of a [`RecvBatch`].
+#[derive(Debug)]
+pub struct Messages<'a> {
+    reader: &'a Reader,
+    read: &'a mut usize,
+}
+
+impl<'a> Iterator for Messages<'a> {
+    type Item = &'a [u8];
+
+    #[inline]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        loop {
+            let offset = *self.read;
+            match self.reader.find(offset) {
+                Found::Message(len) => {
+                    *self.read += span(len);
+                    // SAFETY: just found.
+                    return Some(unsafe { self.reader.payload(offset, len) });
+                }
+                Found::Padding(len) => *self.read += span(len),
+                // The reader's next call waits for it, or reports it.
+                Found::Part(_) | Found::Nonsense => return None,
+            }
+        }
+    }
+}

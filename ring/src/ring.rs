@@ -1,0 +1,236 @@
+//! What the two sides of a ring have in common.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::task::Waker;
+
+use ringwire_mr::{MemoryError, Mirror, Pages, SharedPage};
+
+use crate::signal::{Signal, is_waiting};
+use crate::storage::Storage;
+use crate::sync::{AtomicU32, Ordering, Scope, heavy_barrier, register_for_barriers};
+use crate::{Consumer, Fault, Producer};
+
+/// One of a ring's two sides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The side that writes.
+    Producer,
+    /// The side that reads.
+    Consumer,
+}
+
+/// The descriptors by which another process attaches to a ring: its bytes, then its control words.
+pub type RingFiles = [OwnedFd; 2];
+
+/// A handle to a ring that owns neither side: it observes, wakes and fails them.
+#[derive(Clone, Debug)]
+pub struct Ring {
+    pub(crate) storage: Storage,
+    local: Arc<Local>,
+}
+
+/// What a peer process must not be able to change.
+#[derive(Debug)]
+struct Local {
+    scope: Scope,
+    signals: [Signal; 2],
+    fault: AtomicU32,
+}
+
+impl Ring {
+    /// Makes a ring with both sides in this process. `capacity` is rounded up to a power of two and
+    /// to a page; the limit is 1 GiB.
+    pub fn private(capacity: usize, pages: Pages) -> Result<(Producer, Consumer), MemoryError> {
+        let (mirror, _file) = Mirror::new(capacity, pages)?;
+        Ok(Self::new(Storage::private(Arc::new(mirror)), Scope::Process)?.sides())
+    }
+
+    /// Makes a ring of which this process has side `S` and a peer process the other.
+    ///
+    /// # Safety
+    ///
+    /// Whoever gets the files keeps to the other side. One that does not can change bytes under a
+    /// reference to them, though it can never cause an access out of bounds.
+    #[allow(unsafe_code)]
+    pub unsafe fn share<S: Owner>(
+        capacity: usize,
+        pages: Pages,
+    ) -> Result<(S, RingFiles), MemoryError> {
+        let (mirror, bytes) = Mirror::new(capacity, pages)?;
+        let (page, control) = SharedPage::new()?;
+        Ok((S::own(Self::new(Storage::shared(mirror, page), Scope::Machine)?), [bytes, control]))
+    }
+
+    /// Takes side `S` of a ring that a peer process [shared](Self::share).
+    ///
+    /// # Safety
+    ///
+    /// No one else has side `S`, and the peer is trusted as in [`share`](Self::share).
+    #[allow(unsafe_code)]
+    pub unsafe fn attach<S: Owner>(
+        [bytes, control]: &RingFiles,
+        capacity: usize,
+        pages: Pages,
+    ) -> Result<S, MemoryError> {
+        let mirror = Mirror::attach(bytes.as_fd(), capacity, pages)?;
+        let storage = Storage::shared(mirror, SharedPage::attach(control.as_fd())?);
+        Ok(S::own(Self::new(storage, Scope::Machine)?))
+    }
+
+    fn new(storage: Storage, scope: Scope) -> Result<Self, MemoryError> {
+        register_for_barriers(scope).map_err(MemoryError::os("membarrier"))?;
+        Ok(Self::registered(storage, scope))
+    }
+
+    fn registered(storage: Storage, scope: Scope) -> Self {
+        let local = Local { scope, signals: Default::default(), fault: AtomicU32::new(0) };
+        Self { storage, local: Arc::new(local) }
+    }
+
+    /// Replaces both sides of a private ring with those of an empty one on the same memory.
+    pub(crate) fn restart(producer: &mut Producer, consumer: &mut Consumer) {
+        let storage = Storage::private(producer.ring().memory().clone());
+        (*producer, *consumer) = Self::registered(storage, Scope::Process).sides();
+    }
+
+    fn sides(self) -> (Producer, Consumer) {
+        (Producer::new(self.clone()), Consumer::new(self))
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.storage.capacity() as usize
+    }
+
+    /// The memory, for registering it and for asking which pages it got.
+    pub fn memory(&self) -> &Arc<Mirror> {
+        self.storage.mirror()
+    }
+
+    /// The first position that is still needed, as the consumer last published it.
+    #[inline]
+    pub fn protect_start(&self) -> u64 {
+        let release = &self.storage.control().release.0;
+        // Acquire pairs with `Consumer::release`. It is read first, so that every message that was
+        // held before it shows in `holds_end`.
+        let taken = release.taken.load(Ordering::Acquire);
+        let holds_end = release.holds_end.load(Ordering::Relaxed);
+        // Acquire pairs with `Holds::advance`.
+        let holds_start = release.holds_start.load(Ordering::Acquire);
+        if holds_start < holds_end { holds_start.min(taken) } else { taken }
+    }
+
+    /// How far the consumer has read, whether or not it still holds messages before that.
+    pub fn taken(&self) -> u64 {
+        // Pairs with `Consumer::release`.
+        self.storage.control().release.0.taken.load(Ordering::Acquire)
+    }
+
+    /// Fails both sides, unless the ring has failed already. The consumer first gets what was
+    /// committed, and a producer that had finished still counts as finished.
+    pub fn fail(&self, fault: Fault) {
+        let code = Fault::encode(Some(Err(fault)));
+        // Release pairs with `fault`.
+        let _ = self.local.fault.compare_exchange(0, code, Ordering::Release, Ordering::Relaxed);
+        // The producer looks at this one word for each message.
+        self.end(Side::Consumer, Err(Fault::PeerLost));
+        self.signal(Side::Consumer).wake_always(self.flag(Side::Consumer));
+    }
+
+    pub(crate) fn fault(&self) -> Option<Fault> {
+        // Pairs with `fail`.
+        Fault::decode(self.local.fault.load(Ordering::Acquire))?.err()
+    }
+
+    /// Records how `side` ended, if it has not yet, and tells the other.
+    pub(crate) fn end(&self, side: Side, ending: Result<(), Fault>) {
+        let ended = &self.storage.control().flags.0.ended[side as usize];
+        let code = Fault::encode(Some(ending));
+        // Release pairs with `ending`, which so sees the side's last position.
+        let _ = ended.compare_exchange(0, code, Ordering::Release, Ordering::Relaxed);
+        let other = if side == Side::Producer { Side::Consumer } else { Side::Producer };
+        self.signal(other).wake_always(self.flag(other));
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_ended(&self, side: Side) -> bool {
+        // Only a hint to call `ending`.
+        self.storage.control().flags.0.ended[side as usize].load(Ordering::Relaxed) != 0
+    }
+
+    pub(crate) fn ending(&self, side: Side) -> Option<Result<(), Fault>> {
+        // Pairs with `end`.
+        Fault::decode(self.storage.control().flags.0.ended[side as usize].load(Ordering::Acquire))
+    }
+
+    /// Wakes `side` if it waits. Call it after publishing whatever that side waits for.
+    #[inline(always)]
+    pub fn notify(&self, side: Side) {
+        if is_waiting(self.flag(side)) {
+            self.wake(side);
+        }
+    }
+
+    #[cold]
+    fn wake(&self, side: Side) {
+        self.signal(side).wake(self.flag(side));
+    }
+
+    /// Sets the waker of `side`. It is woken once after each [`arm`](Self::arm), and when the other
+    /// side ends. For a side in another process, it must pass the wake-up on to that process's
+    /// [`relay`](Self::relay).
+    pub fn set_waker(&self, side: Side, waker: &Waker) {
+        self.signal(side).set_waker(waker);
+    }
+
+    /// Asks for the waker of `side` to be woken by the other side's next progress. Then call
+    /// [`barrier`](Self::barrier) and look once more before sleeping.
+    pub fn arm(&self, side: Side) {
+        self.signal(side).arm_waker(self.flag(side));
+    }
+
+    /// Orders this thread's [`arm`](Self::arm) calls before its next look. On a private ring it
+    /// serves every private ring at once.
+    pub fn barrier(&self) {
+        heavy_barrier(self.local.scope);
+    }
+
+    /// Wakes `side` on behalf of another process.
+    pub fn relay(&self, side: Side) {
+        self.signal(side).wake_always(self.flag(side));
+    }
+
+    #[inline(always)]
+    pub(crate) fn flag(&self, side: Side) -> &AtomicU32 {
+        &self.storage.control().flags.0.waiting[side as usize]
+    }
+
+    pub(crate) fn signal(&self, side: Side) -> &Signal {
+        &self.local.signals[side as usize]
+    }
+}
+
+/// [`Producer`] or [`Consumer`].
+#[allow(private_bounds)]
+pub trait Owner: Own {}
+
+/// Private, because a side must have one owner.
+pub(crate) trait Own {
+    fn own(ring: Ring) -> Self;
+}
+
+impl<S: Own> Owner for S {}
+
+impl Own for Producer {
+    fn own(ring: Ring) -> Self {
+        Self::new(ring)
+    }
+}
+
+impl Own for Consumer {
+    fn own(ring: Ring) -> Self {
+        Self::new(ring)
+    }
+}

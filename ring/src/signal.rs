@@ -1,0 +1,73 @@
+//! Waking the other side, at no cost to a side that has no one to wake.
+//!
+//! A sleeper sets its flag, runs the heavy barrier and looks once more. A publisher stores its
+//! position, runs the light barrier and looks at the flag. One of them must see the other.
+
+use std::sync::PoisonError;
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::sync::{AtomicU32, Futex, Mutex, Ordering, light_barrier};
+
+const THREAD: u32 = 1;
+const WAKER: u32 = 2;
+
+/// This process's means of waking one side. The side's flag is among the ring's control words.
+#[derive(Debug, Default)]
+pub(crate) struct Signal {
+    futex: Futex,
+    waker: Mutex<Option<Waker>>,
+}
+
+/// Whether a side waits. Call it after publishing what that side waits for.
+#[inline(always)]
+pub(crate) fn is_waiting(flag: &AtomicU32) -> bool {
+    // Pairs with the heavy barrier that follows `arm_thread` and `arm_waker`.
+    light_barrier();
+    flag.load(Ordering::Relaxed) != 0
+}
+
+impl Signal {
+    #[cold]
+    pub(crate) fn wake(&self, flag: &AtomicU32) {
+        // Release pairs with the Acquire in `arm_*`: a side that arms just after this, and so stays
+        // asleep, sees what was published. Acquire pairs with `arm_waker`, to see its waker.
+        self.rouse(flag, flag.swap(0, Ordering::AcqRel));
+    }
+
+    /// Wakes the side however it waits, and its waker even if that is not armed.
+    pub(crate) fn wake_always(&self, flag: &AtomicU32) {
+        // As in `wake`.
+        flag.swap(0, Ordering::AcqRel);
+        self.rouse(flag, THREAD | WAKER);
+    }
+
+    fn rouse(&self, flag: &AtomicU32, how: u32) {
+        if how & THREAD != 0 {
+            self.futex.wake(flag);
+        }
+        if how & WAKER != 0 {
+            let waker = self.waker.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            waker.into_iter().for_each(Waker::wake);
+        }
+    }
+
+    pub(crate) fn set_waker(&self, waker: &Waker) {
+        *self.waker.lock().unwrap_or_else(PoisonError::into_inner) = Some(waker.clone());
+    }
+
+    pub(crate) fn arm_waker(&self, flag: &AtomicU32) {
+        // Pairs with the swap in `wake`.
+        flag.fetch_or(WAKER, Ordering::AcqRel);
+    }
+
+    /// Returns the value to pass to `sleep`.
+    pub(crate) fn arm_thread(&self, flag: &AtomicU32) -> u32 {
+        // Pairs with the swap in `wake`.
+        flag.fetch_or(THREAD, Ordering::AcqRel) | THREAD
+    }
+
+    pub(crate) fn sleep(&self, flag: &AtomicU32, armed: u32, timeout: Option<Duration>) {
+        self.futex.wait(flag, armed, timeout);
+    }
+}

@@ -1,0 +1,157 @@
+//! A ring's memory: the control words that both sides share, and the bytes.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ringwire_mr::{Memory, Mirror, SharedPage};
+
+use crate::sync::{Accesses, AtomicU32, AtomicU64};
+
+/// Two cache lines, because x86 prefetches them in pairs.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub(crate) struct Line<T>(pub(crate) T);
+
+/// The words that both sides share, all zero at first. Another process may write anything here, so
+/// nothing read from it is trusted.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(crate) struct Control {
+    pub(crate) committed: Line<AtomicU64>,
+    pub(crate) release: Line<Release>,
+    pub(crate) flags: Line<Flags>,
+}
+
+/// The consumer's progress. `protect_start` is `taken`, or `holds_start` while messages are held.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(crate) struct Release {
+    /// Everything before this is dropped or held.
+    pub(crate) taken: AtomicU64,
+    /// No held message starts before this.
+    pub(crate) holds_start: AtomicU64,
+    /// The end of the last message that was held.
+    pub(crate) holds_end: AtomicU64,
+}
+
+/// Read for every message and rarely written. Both are indexed by `Side`.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(crate) struct Flags {
+    /// How that side waits, if it does.
+    pub(crate) waiting: [AtomicU32; 2],
+    /// Zero while that side is open, else how it ended.
+    pub(crate) ended: [AtomicU32; 2],
+}
+
+#[derive(Debug)]
+enum Home {
+    Heap { _control: Arc<Control> },
+    Page { _page: SharedPage },
+}
+
+#[derive(Debug)]
+struct Owner {
+    mirror: Arc<Mirror>,
+    _home: Home,
+    accesses: Accesses,
+}
+
+/// A handle to a ring's memory, with the pointers that every message needs kept inline.
+#[derive(Clone, Debug)]
+pub(crate) struct Storage {
+    base: NonNull<u8>,
+    mask: u64,
+    control: NonNull<Control>,
+    owner: Arc<Owner>,
+}
+
+// SAFETY: the pointers lead into `owner`. The control words are atomics, and the bytes are reached
+// only through the unsafe methods below, whose callers keep to the positions.
+unsafe impl Send for Storage {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Storage {}
+
+impl Storage {
+    pub(crate) fn private(mirror: Arc<Mirror>) -> Self {
+        let control = Arc::new(Control::default());
+        Self::new(mirror, NonNull::from(&*control), Home::Heap { _control: control })
+    }
+
+    pub(crate) fn shared(mirror: Mirror, page: SharedPage) -> Self {
+        if cfg!(ringwire_loom) {
+            panic!("loom's atomics cannot be shared between processes");
+        }
+        // A page is aligned and large enough, and any bytes are valid atomics.
+        assert!(size_of::<Control>() <= SharedPage::SIZE);
+        let control = NonNull::new(page.as_ptr().cast()).expect("a mapping is not null");
+        Self::new(Arc::new(mirror), control, Home::Page { _page: page })
+    }
+
+    fn new(mirror: Arc<Mirror>, control: NonNull<Control>, home: Home) -> Self {
+        let (base, capacity) = (mirror.span().cast(), mirror.capacity());
+        let owner = Arc::new(Owner { mirror, _home: home, accesses: Accesses::new(capacity) });
+        Self { base, mask: capacity as u64 - 1, control, owner }
+    }
+
+    pub(crate) fn mirror(&self) -> &Arc<Mirror> {
+        &self.owner.mirror
+    }
+
+    #[inline(always)]
+    pub(crate) fn capacity(&self) -> u64 {
+        self.mask + 1
+    }
+
+    #[inline(always)]
+    pub(crate) fn control(&self) -> &Control {
+        // SAFETY: `owner` keeps the words alive.
+        unsafe { self.control.as_ref() }
+    }
+
+    /// Where `position` is; the `capacity` bytes from there on are mapped.
+    #[inline(always)]
+    pub(crate) fn address(&self, position: u64) -> NonNull<u8> {
+        // SAFETY: the offset is inside the first view.
+        unsafe { self.base.add((position & self.mask) as usize) }
+    }
+
+    /// Shows loom a read that lasts until now.
+    #[inline(always)]
+    pub(crate) fn note_read(&self, position: u64, len: usize) {
+        self.owner.accesses.read(position, len);
+    }
+
+    /// # Safety
+    ///
+    /// `len` is at most the capacity, and the range stays protected while the slice lives.
+    #[inline(always)]
+    pub(crate) unsafe fn bytes(&self, position: u64, len: usize) -> &[u8] {
+        self.note_read(position, len);
+        // SAFETY: the mirror makes the range contiguous, and the producer keeps off it.
+        unsafe { std::slice::from_raw_parts(self.address(position).as_ptr(), len) }
+    }
+
+    /// # Safety
+    ///
+    /// The caller is the producer, and the range lies between `committed` and its limit.
+    #[inline(always)]
+    pub(crate) unsafe fn bytes_mut(&mut self, position: u64, len: usize) -> &mut [u8] {
+        self.owner.accesses.write(position, len);
+        // SAFETY: the mirror makes the range contiguous, and the consumer keeps off it.
+        unsafe { std::slice::from_raw_parts_mut(self.address(position).as_ptr(), len) }
+    }
+
+    /// Copies out one little-endian word, once, whatever another process does to it meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// `position` is a multiple of eight, and the word is committed and protected.
+    #[inline(always)]
+    pub(crate) unsafe fn word(&self, position: u64) -> u64 {
+        self.note_read(position, 8);
+        // SAFETY: the word is mapped and aligned.
+        u64::from_le(unsafe { self.address(position).cast::<u64>().read_volatile() })
+    }
+}

@@ -1,0 +1,177 @@
+//! Models of the shipped ring. loom fails one on a race over ring bytes or on a lost wake-up, and
+//! `scripts/loom-mutants` shows that weakening an ordering makes it do so.
+#![cfg(ringwire_loom)]
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use loom::thread;
+use ringwire_ring::{Fault, Reader, RecvError, SendError, Side, Writer, records};
+
+/// Two of these fill a ring.
+const HALF: usize = 2040;
+
+fn model(body: impl Fn(Writer, Reader) + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(3);
+    builder.check(move || {
+        let (writer, reader) = records(4096).unwrap();
+        body(writer, reader);
+    });
+}
+
+#[test]
+fn publish() {
+    model(|mut writer, mut reader| {
+        let sender = thread::spawn(move || (writer.try_send(b"hello").unwrap(), writer));
+        match reader.try_recv() {
+            Ok(message) => assert_eq!(&*message, b"hello"),
+            Err(error) => assert_eq!(error, RecvError::Empty),
+        }
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn wrap() {
+    model(|mut writer, mut reader| {
+        writer.send(&[1; 1500]).unwrap();
+        writer.send(&[2; 1500]).unwrap();
+        // This one crosses the seam and lands on the first.
+        let sender = thread::spawn(move || (writer.try_send(&[3; 1500]).is_ok(), writer));
+        assert_eq!(*reader.try_recv().unwrap(), [1; 1500]);
+        assert_eq!(*reader.try_recv().unwrap(), [2; 1500]);
+        let (sent, _writer) = sender.join().unwrap();
+        assert_eq!(reader.try_recv().ok().map(|m| *m == [3; 1500]), sent.then_some(true));
+    });
+}
+
+#[test]
+fn out_of_order_release() {
+    model(|mut writer, mut reader| {
+        let releasers = [1, 2].map(|byte| {
+            writer.send(&[byte; 200]).unwrap();
+            (byte, reader.recv().unwrap().hold())
+        });
+        writer.send(&[0; 1624]).unwrap();
+        drop(reader.recv());
+        writer.send(&[0; 1000]).unwrap();
+        drop(reader.recv());
+        let end = writer.committed();
+        let releasers =
+            releasers.map(|(byte, held)| thread::spawn(move || assert_eq!(*held, [byte; 200])));
+        // It lands on both held messages.
+        if let Err(error) = writer.try_send(&[3; HALF]) {
+            assert_eq!(error, SendError::Full);
+        }
+        releasers.into_iter().for_each(|releaser| releaser.join().unwrap());
+        assert_eq!(writer.ring().protect_start(), end);
+    });
+}
+
+#[test]
+fn hold_against_release() {
+    model(|mut writer, mut reader| {
+        let ends = [1, 2, 3].map(|byte| writer.send(&[byte; 8]).unwrap());
+        let first = reader.recv().unwrap().hold();
+        let releaser = thread::spawn(move || drop(first));
+        drop(reader.recv());
+        let _third = reader.recv().unwrap().hold();
+        releaser.join().unwrap();
+        assert_eq!(reader.ring().protect_start(), ends[1]);
+    });
+}
+
+#[test]
+fn hold_against_the_writer() {
+    model(|mut writer, mut reader| {
+        writer.send(&[1; HALF]).unwrap();
+        writer.send(&[2; HALF]).unwrap();
+        let sender = thread::spawn(move || (writer.try_send(&[3; 8]), writer));
+        let _held = reader.recv().unwrap().hold();
+        assert_eq!(sender.join().unwrap().0, Err(SendError::Full));
+    });
+}
+
+#[test]
+fn close() {
+    model(|mut writer, mut reader| {
+        let sender = thread::spawn(move || writer.send(b"last").unwrap());
+        assert_eq!(&*reader.recv().unwrap(), b"last");
+        assert_eq!(reader.recv().unwrap_err(), RecvError::Ended);
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn failure_follows_what_arrived() {
+    model(|mut writer, mut reader| {
+        let sender = thread::spawn(move || {
+            writer.send(b"last").unwrap();
+            writer.ring().fail(Fault::PeerSilent);
+            writer
+        });
+        assert_eq!(&*reader.recv().unwrap(), b"last");
+        assert_eq!(reader.recv().unwrap_err(), Fault::PeerSilent.into());
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn a_dropped_reader_wakes_the_writer() {
+    model(|mut writer, reader| {
+        writer.send(&[1; HALF]).unwrap();
+        writer.send(&[2; HALF]).unwrap();
+        let receiver = thread::spawn(move || drop(reader));
+        assert_eq!(writer.send(b"more"), Err(SendError::Closed));
+        receiver.join().unwrap();
+    });
+}
+
+#[test]
+fn no_lost_wake_up_for_the_reader() {
+    model(|mut writer, mut reader| {
+        let sender = thread::spawn(move || (writer.send(b"wake").unwrap(), writer));
+        assert_eq!(&*reader.recv().unwrap(), b"wake");
+        sender.join().unwrap();
+    });
+}
+
+#[test]
+fn no_lost_wake_up_for_the_writer() {
+    for hold in [false, true] {
+        model(move |mut writer, mut reader| {
+            writer.send(&[1; HALF]).unwrap();
+            writer.send(&[2; HALF]).unwrap();
+            let held = hold.then(|| reader.recv().unwrap().hold());
+            let receiver = thread::spawn(move || {
+                held.map_or_else(|| drop(reader.recv()), drop);
+                reader
+            });
+            writer.send(&[3; HALF]).unwrap();
+            receiver.join().unwrap();
+        });
+    }
+}
+
+#[test]
+fn no_lost_wake_up_for_a_waker() {
+    struct Unpark(thread::Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    model(|mut writer, mut reader| {
+        let sender = thread::spawn(move || (writer.send(b"wake").unwrap(), writer));
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        reader.ring().set_waker(Side::Consumer, &waker);
+        reader.ring().arm(Side::Consumer);
+        reader.ring().barrier();
+        if reader.try_recv().is_err() {
+            thread::park();
+            assert_eq!(&*reader.try_recv().unwrap(), b"wake");
+        }
+        std::mem::forget(sender);
+    });
+}
