@@ -103,10 +103,11 @@ pub struct RemoteWindow {
 /// Memory that a device can use, kept alive for as long as it is registered.
 pub struct Registration<Region> {
     // Declared first, so that it closes before the memory goes.
-    _region: Option<Region>,
+    region: Option<Region>,
     descriptor: *mut c_void,
     window: Option<RemoteWindow>,
-    memory: Arc<dyn Memory>,
+    span: NonNull<[u8]>,
+    _memory: Arc<dyn Memory>,
 }
 
 impl<Region> Registration<Region> {
@@ -124,10 +125,11 @@ impl<Region> Registration<Region> {
     ) -> Result<Self, R::Error> {
         let mode = registrar.mode();
         let remote = access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
-        if !remote && !mode.contains(MrMode::LOCAL) {
-            return Ok(Self { _region: None, descriptor: ptr::null_mut(), window: None, memory });
-        }
         let span = memory.span();
+        if !remote && !mode.contains(MrMode::LOCAL) {
+            let descriptor = ptr::null_mut();
+            return Ok(Self { region: None, descriptor, window: None, span, _memory: memory });
+        }
         let requested_key = random_key(registrar.key_size());
         // SAFETY: the registration holds `memory` until the region has closed.
         let region = unsafe { registrar.register(span, access, requested_key) }?;
@@ -139,7 +141,7 @@ impl<Region> Registration<Region> {
             key: if mode.contains(MrMode::PROV_KEY) { device_key } else { requested_key },
             address: if mode.contains(MrMode::VIRT_ADDR) { span.addr().get() as u64 } else { 0 },
         });
-        Ok(Self { _region: Some(region), descriptor, window, memory })
+        Ok(Self { region: Some(region), descriptor, window, span, _memory: memory })
     }
 
     /// What local operations on this memory pass as their descriptor; null where none is needed.
@@ -152,9 +154,15 @@ impl<Region> Registration<Region> {
         self.window
     }
 
-    /// The registered memory.
-    pub fn memory(&self) -> &Arc<dyn Memory> {
-        &self.memory
+    /// The registered bytes.
+    pub fn span(&self) -> NonNull<[u8]> {
+        self.span
+    }
+
+    /// Closes the region and keeps the memory, for [`MrMode::ENDPOINT`]: there the region closes
+    /// before its endpoint, and the memory must outlast both.
+    pub fn close_region(&mut self) {
+        self.region = None;
     }
 }
 

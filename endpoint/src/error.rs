@@ -1,0 +1,124 @@
+use std::io;
+
+use ringwire_mr::MemoryError;
+use ringwire_ring::Interrupted;
+use ringwire_sys::LoadError;
+
+use crate::Address;
+
+/// Why an endpoint, listener, worker or connection could not be set up.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The text is not an address, or its host is unknown.
+    #[error("cannot use the address {input:?}: {cause}")]
+    Address {
+        /// The text as given.
+        input: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A setting is out of range, or does not apply.
+    #[error("{0}")]
+    Setting(String),
+    /// More private data than the connection request can carry.
+    #[error("{len} bytes of private data exceed this wire's {limit}; send the rest as a message")]
+    PrivateDataTooLong {
+        /// The size given.
+        len: usize,
+        /// The most that fits.
+        limit: usize,
+    },
+    /// Something else listens there.
+    #[error("{0} is in use; choose another, or stop what listens there")]
+    AddressInUse(Address),
+    /// Nothing listens there, or it hung up.
+    #[error("could not connect to {address}: {cause}; check that a ringwire listener runs there")]
+    Unreachable {
+        /// Where the connection was going.
+        address: Address,
+        /// What the system or the provider said.
+        cause: String,
+    },
+    /// The listener said no.
+    #[error("the listener rejected the connection, saying {:?}", String::from_utf8_lossy(.0))]
+    Rejected(Vec<u8>),
+    /// The peer is not ringwire, or differs in version or mode.
+    #[error("the peer is incompatible: {0}")]
+    Incompatible(String),
+    /// The deadline passed first.
+    #[error(
+        "timed out; check that the peer is there and that its worker and this one are polled, or \
+         allow longer (`Config::connect_timeout`)"
+    )]
+    TimedOut,
+    /// The worker has stopped.
+    #[error("the worker has stopped; keep the `Worker` alive for as long as it is in use")]
+    WorkerStopped,
+    /// A blocking call was made from code that the worker itself is running.
+    #[error("a call would block the worker that it waits for; make it outside the worker's code")]
+    WouldDeadlock,
+    /// No provider offers what was asked for at that address.
+    #[error(
+        "libfabric has no {provider} provider that offers {wanted}; `ringwire info` lists what \
+         this machine has, and a listener's address must be one of its own"
+    )]
+    NoProvider {
+        /// The provider that was asked for.
+        provider: String,
+        /// What was asked of it.
+        wanted: String,
+    },
+    /// A libfabric call failed.
+    #[error("{call} failed on the {provider} provider: {description}{}", remedy(*.code))]
+    Fabric {
+        /// The call.
+        call: &'static str,
+        /// The provider.
+        provider: String,
+        /// libfabric's positive error code.
+        code: i32,
+        /// libfabric's words for it.
+        description: String,
+    },
+    /// A system call failed.
+    #[error("{call} failed: {source}{}", remedy(.source.raw_os_error().unwrap_or(0)))]
+    Os {
+        /// The call.
+        call: &'static str,
+        /// The kernel's answer.
+        source: io::Error,
+    },
+    /// The rings could not be had.
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
+    /// libfabric is not installed.
+    #[error(transparent)]
+    Load(#[from] LoadError),
+}
+
+impl Error {
+    pub(crate) fn os<E: Into<io::Error>>(call: &'static str) -> impl FnOnce(E) -> Self {
+        move |source| Self::Os { call, source: source.into() }
+    }
+}
+
+impl From<Interrupted> for Error {
+    fn from(interrupted: Interrupted) -> Self {
+        match interrupted {
+            Interrupted::WouldBlock | Interrupted::TimedOut => Self::TimedOut,
+            Interrupted::WouldDeadlock => Self::WouldDeadlock,
+        }
+    }
+}
+
+/// libfabric's codes below 256 are the kernel's.
+fn remedy(code: i32) -> &'static str {
+    match code {
+        libc::EMFILE | libc::ENFILE => "; raise the descriptor limit (`ulimit -n`)",
+        libc::ENOMEM => "; raise the locked-memory limit (`ulimit -l`), or use smaller rings",
+        libc::EADDRNOTAVAIL => "; listen on one of this machine's own addresses",
+        libc::EACCES | libc::EPERM => "; use a port above 1023, or get access to the device",
+        _ => "",
+    }
+}

@@ -1,0 +1,289 @@
+//! A connected endpoint, and the memory that is registered for it.
+
+use std::ffi::c_void;
+use std::net::SocketAddr;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ringwire_mr::{Access, Memory, MrMode, Registrar, Registration, RemoteWindow};
+use ringwire_sys::{self as sys, fid_ep, fid_mr};
+
+use super::domain::{Port, SLOTS};
+use super::object::{Object, Origin, cm_data_max, socket_address};
+use super::{ConnectionRequest, Domain, Domains, Info, Notice};
+use crate::Error;
+
+/// An open memory region.
+pub(crate) struct Region {
+    region: Object<fid_mr>,
+    _domain: Rc<Domain>,
+}
+
+/// Registered bytes, for one operation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    start: *mut c_void,
+    len: usize,
+    descriptor: *mut c_void,
+}
+
+impl Span {
+    /// # Panics
+    ///
+    /// If the range is not inside the registration.
+    #[inline]
+    pub(crate) fn new(registration: &Registration<Region>, offset: usize, len: usize) -> Self {
+        let whole = registration.span();
+        assert!(offset <= whole.len() && len <= whole.len() - offset);
+        let start = whole.as_ptr().wrapping_byte_add(offset).cast();
+        Self { start, len, descriptor: registration.descriptor() }
+    }
+
+    /// # Safety
+    ///
+    /// The registration is alive, and no operation or reference uses these bytes meanwhile.
+    pub(crate) unsafe fn bytes<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller's promise; registered memory is initialised.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) }
+    }
+}
+
+/// Dropping it closes it, which ends every operation and every access by the peer.
+pub(crate) struct Endpoint {
+    endpoint: Object<fid_ep>,
+    /// Rejecting frees a request that was never accepted, so that comes after the close.
+    request: Option<ConnectionRequest>,
+    port: Rc<Port>,
+    domain: Rc<Domain>,
+}
+
+/// The outcome of posting: whether the provider took the operation, or its error code.
+pub(crate) type Posted = Result<bool, i32>;
+
+fn posted(result: isize) -> Posted {
+    match -result as i32 {
+        0 => Ok(true),
+        sys::FI_EAGAIN => Ok(false),
+        code => Err(code),
+    }
+}
+
+impl Endpoint {
+    /// Slots below this are for transmitting, and as many from here on for receiving.
+    pub(crate) const DEPTH: usize = SLOTS / 2;
+
+    pub(crate) fn open(domains: &mut Domains, info: &mut Info, link: usize) -> Result<Self, Error> {
+        let domain = domains.find_or_open(info)?;
+        let origin = &domain.fabric.origin;
+        info.set_queue_sizes(Self::DEPTH, Self::DEPTH);
+        // SAFETY: each call gets open objects of one domain.
+        let endpoint = unsafe {
+            let (parent, none) = (domain.domain.as_ptr(), ptr::null_mut());
+            origin.open("fi_endpoint", |out| sys::fi_endpoint(parent, info.as_ptr(), out, none))?
+        };
+        let port = domain.add_port(endpoint.fid(), link);
+        let this = Self { endpoint, request: None, port, domain };
+        let queues = [
+            (this.domain.fabric.events.fid(), 0),
+            (this.domain.completions.fid(), sys::FI_TRANSMIT | sys::FI_RECV),
+        ];
+        for (queue, flags) in queues {
+            // SAFETY: as above.
+            let result = unsafe { sys::fi_bind(this.endpoint.fid(), queue, flags) };
+            this.origin().check("fi_ep_bind", result)?;
+        }
+        Ok(this)
+    }
+
+    pub(crate) fn from_request(
+        domains: &mut Domains,
+        mut request: ConnectionRequest,
+        link: usize,
+    ) -> Result<Self, Error> {
+        let mut this = Self::open(domains, &mut request.info, link)?;
+        this.request = Some(request);
+        Ok(this)
+    }
+
+    fn origin(&self) -> &Origin {
+        &self.domain.fabric.origin
+    }
+
+    pub(crate) fn raw(&self) -> *mut fid_ep {
+        self.endpoint.as_ptr()
+    }
+
+    pub(crate) fn tag(&self) -> u32 {
+        self.port.tag
+    }
+
+    /// Whether registrations must close before the endpoint does.
+    pub(crate) fn outlives_regions(&self) -> bool {
+        self.domain.mr_mode.contains(MrMode::ENDPOINT)
+    }
+
+    pub(crate) fn cm_data_max(&self) -> usize {
+        // SAFETY: the endpoint is open, and the value has the stated length.
+        cm_data_max(|level, name, value, len| unsafe {
+            sys::fi_getopt(self.raw(), level, name, value, len)
+        })
+    }
+
+    /// Connects to `peer`, or else accepts the request that the endpoint was made from. Call once.
+    pub(crate) fn start(&mut self, peer: Option<SocketAddr>, data: &[u8]) -> Result<(), Error> {
+        assert!(data.len() <= self.cm_data_max() && peer.is_some() != self.request.is_some());
+        let (origin, len, data) = (self.origin(), data.len(), data.as_ptr().cast());
+        // SAFETY: the endpoint is open and bound, and the data fits.
+        unsafe {
+            let enable = sys::fi_control(self.endpoint.fid(), sys::FI_ENABLE as _, ptr::null_mut());
+            origin.check("fi_enable", enable)?;
+            match peer.map(socket2::SockAddr::from) {
+                Some(peer) => origin.check(
+                    "fi_connect",
+                    sys::fi_connect(self.raw(), peer.as_ptr().cast(), data, len),
+                ),
+                None => origin.check("fi_accept", sys::fi_accept(self.raw(), data, len)),
+            }?;
+        }
+        self.request.take().into_iter().for_each(ConnectionRequest::accepted);
+        self.domain.set_connecting(&self.port, true);
+        Ok(())
+    }
+
+    /// This side's address and the peer's, once connected.
+    pub(crate) fn addresses(&self) -> [Option<SocketAddr>; 2] {
+        // SAFETY: the endpoint is open.
+        [sys::fi_getname, sys::fi_getpeer]
+            .map(|get| unsafe { socket_address(|to, len| get(self.raw(), to, len)) })
+    }
+
+    #[inline]
+    pub(crate) fn next_notice(&self) -> Option<Notice> {
+        self.port.notices.borrow_mut().pop_front()
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Registration::new`].
+    pub(crate) unsafe fn register_memory(
+        &self,
+        memory: Arc<dyn Memory>,
+        access: Access,
+    ) -> Result<Registration<Region>, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { Registration::new(self, memory, access) }
+    }
+
+    /// # Safety
+    ///
+    /// The endpoint has connected, and the slot is free. The bytes stay alive, and nothing else uses
+    /// them, until the slot's notice or the endpoint's close.
+    #[inline]
+    pub(crate) unsafe fn receive(&self, slot: usize, into: Span) -> Posted {
+        let context = self.port.context(slot);
+        // SAFETY: the caller's promise.
+        posted(unsafe {
+            sys::fi_recv(self.raw(), into.start, into.len, into.descriptor, 0, context)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for `receive`, except that others may read the bytes.
+    #[inline]
+    pub(crate) unsafe fn send(&self, slot: usize, from: Span, data: Option<u32>) -> Posted {
+        let (Span { start, len, descriptor }, context) = (from, self.port.context(slot));
+        // SAFETY: the caller's promise.
+        posted(unsafe {
+            match data {
+                None => sys::fi_send(self.raw(), start, len, descriptor, 0, context),
+                Some(data) => {
+                    sys::fi_senddata(self.raw(), start, len, descriptor, data.into(), 0, context)
+                }
+            }
+        })
+    }
+
+    /// Writes to `target`, and tells the peer's endpoint with `tag` of it by `data`.
+    ///
+    /// # Safety
+    ///
+    /// As for `send`.
+    #[inline]
+    pub(crate) unsafe fn write(
+        &self,
+        slot: usize,
+        from: Span,
+        target: RemoteWindow,
+        (tag, data): (u32, u32),
+    ) -> Posted {
+        let (Span { start, len, descriptor }, context) = (from, self.port.context(slot));
+        // verbs keeps only the low half, and needs no tag.
+        let (data, RemoteWindow { address, key }) =
+            (u64::from(tag) << 32 | u64::from(data), target);
+        // SAFETY: the caller's promise.
+        posted(unsafe {
+            sys::fi_writedata(self.raw(), start, len, descriptor, data, 0, address, key, context)
+        })
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.domain.close_port(&self.port);
+    }
+}
+
+impl Registrar for Endpoint {
+    type Region = Region;
+    type Error = Error;
+
+    fn mode(&self) -> MrMode {
+        self.domain.mr_mode
+    }
+
+    fn key_size(&self) -> usize {
+        self.domain.key_size
+    }
+
+    unsafe fn register(
+        &self,
+        span: NonNull<[u8]>,
+        access: Access,
+        key: u64,
+    ) -> Result<Region, Error> {
+        let rights = [
+            (Access::LOCAL_READ, sys::FI_SEND | sys::FI_WRITE),
+            (Access::LOCAL_WRITE, sys::FI_RECV | sys::FI_READ),
+            (Access::REMOTE_READ, sys::FI_REMOTE_READ),
+            (Access::REMOTE_WRITE, sys::FI_REMOTE_WRITE),
+        ];
+        let access =
+            rights.iter().filter(|(right, _)| access.contains(*right)).map(|(_, bits)| bits).sum();
+        let (domain, start, none) =
+            (self.domain.domain.as_ptr(), span.as_ptr().cast(), ptr::null_mut());
+        // SAFETY: the domain is open, and the caller keeps the span alive.
+        let region = unsafe {
+            let open =
+                |out| sys::fi_mr_reg(domain, start, span.len(), access, 0, key, 0, out, none);
+            self.origin().open("fi_mr_reg", open)?
+        };
+        Ok(Region { region, _domain: self.domain.clone() })
+    }
+
+    fn bind(&self, Region { region, .. }: &Region) -> Result<(), Error> {
+        // SAFETY: both are open and of one domain.
+        unsafe {
+            self.origin()
+                .check("fi_mr_bind", sys::fi_bind(region.fid(), self.endpoint.fid(), 0))?;
+            let enable = sys::fi_control(region.fid(), sys::FI_ENABLE as _, ptr::null_mut());
+            self.origin().check("fi_mr_enable", enable)
+        }
+    }
+
+    fn identify(&self, Region { region, .. }: &Region) -> (u64, *mut c_void) {
+        // SAFETY: the region is open. These are `fi_mr_key` and `fi_mr_desc`.
+        unsafe { ((*region.as_ptr()).key, (*region.as_ptr()).mem_desc) }
+    }
+}

@@ -1,0 +1,185 @@
+//! Taking connection requests.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, Wake, Waker};
+
+use ringwire_ring::Wait;
+
+use crate::protocol::{Greeting, Verdict};
+use crate::wire::{self, Incoming, Knock, Listening};
+use crate::worker::{Watch, block_on};
+use crate::{
+    ActiveEndpoint, Address, Channel, Config, Error, Hints, Receiver, Sender, WorkerHandle, lock,
+};
+
+/// Takes connections at an address. Several threads can wait on it at once.
+///
+/// ```
+/// let listener = ringwire_endpoint::listen("local://listener-example")?;
+/// let address = listener.address().clone();
+/// let client = std::thread::spawn(|| ringwire_endpoint::connect(address).unwrap().0.send(b"hi"));
+/// let (_sender, mut receiver) = listener.accept()?;
+/// assert_eq!(&*receiver.recv()?, b"hi");
+/// # client.join().unwrap()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Listener {
+    listening: Listening,
+    config: Config,
+    worker: WorkerHandle,
+    watch: Watch,
+    waiters: Arc<Waiters>,
+}
+
+#[derive(Default)]
+struct Waiters(Mutex<Vec<Waker>>);
+
+impl Wake for Waiters {
+    fn wake(self: Arc<Self>) {
+        let waiters = std::mem::take(&mut *lock(&self.0));
+        waiters.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Listener {
+    /// Listens on `address`, or on the first of a host's addresses that can be had.
+    pub fn bind(address: impl AsRef<str>, hints: &Hints) -> Result<Self, Error> {
+        let addresses = address.as_ref().parse::<Address>()?.resolve()?;
+        let mut listening = wire::listen(&addresses[0], hints);
+        for address in &addresses[1..] {
+            // Clients that try the addresses in turn would reach whoever has the one in use.
+            if !matches!(listening, Ok(_) | Err(Error::AddressInUse(_))) {
+                listening = wire::listen(address, hints);
+            }
+        }
+        let (listening, waiters) = (listening?, Arc::<Waiters>::default());
+        let worker = WorkerHandle::or_default(hints.worker.as_ref())?;
+        let watch = worker.watch(waiters.clone().into());
+        Ok(Self { listening, config: Config::default(), worker, watch, waiters })
+    }
+
+    /// Where it listens, with the real port.
+    pub fn address(&self) -> &Address {
+        &self.listening.address
+    }
+
+    /// Changes the settings of the channels that are accepted from now on.
+    pub fn config_mut(&mut self) -> &mut Config {
+        &mut self.config
+    }
+
+    /// Waits for a client and accepts it. A client that goes away meanwhile is passed over.
+    pub fn accept(&self) -> Result<(Sender, Receiver), Error> {
+        loop {
+            match self.next_request(Wait::Forever)?.accept(&[]) {
+                Err(Error::Unreachable { .. }) => {}
+                accepted => return accepted.map(Channel::split),
+            }
+        }
+    }
+
+    /// Waits for a request, to accept or reject. If none comes in time, the error is
+    /// [`Error::TimedOut`]. Clients that are not ringwire, or differ in version or mode, are turned
+    /// away here, and told why.
+    pub fn next_request(&self, wait: Wait) -> Result<Request, Error> {
+        block_on(wait, poll_fn(|context| self.poll_request(context.waker())))
+    }
+
+    fn poll_request(&self, waker: &Waker) -> Poll<Result<Request, Error>> {
+        let Listening { passive, descriptor, mode, greeting_max, .. } = &self.listening;
+        while let Some(Incoming { greeting, peer, knock }) = passive.poll()? {
+            let Ok((theirs, private_data)) = Greeting::decode(&greeting, *mode) else {
+                knock.reject(
+                    &Greeting::new(Verdict::Incompatible, *mode, &self.config).encode(&[], 0)?,
+                );
+                continue;
+            };
+            return Poll::Ready(Ok(Request {
+                knock: Some(knock),
+                greeting: theirs,
+                config: self.config.clone(),
+                worker: self.worker.clone(),
+                peer,
+                private_data: private_data.to_vec(),
+                private_data_max: greeting_max.saturating_sub(Greeting::SIZE),
+            }));
+        }
+        let mut waiters = lock(&self.waiters.0);
+        if !waiters.iter().any(|waiter| waiter.will_wake(waker)) {
+            waiters.push(waker.clone());
+        }
+        self.watch.arm(descriptor.as_fd())?;
+        Poll::Pending
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(self.address()).finish()
+    }
+}
+
+/// A client that waits for its answer. Dropping it rejects it.
+pub struct Request {
+    knock: Option<Box<dyn Knock>>,
+    pub(crate) greeting: Greeting,
+    pub(crate) config: Config,
+    worker: WorkerHandle,
+    peer: Address,
+    private_data: Vec<u8>,
+    private_data_max: usize,
+}
+
+impl Request {
+    /// Where it comes from.
+    pub fn peer_address(&self) -> &Address {
+        &self.peer
+    }
+
+    /// What the client passed to [`ActiveEndpoint::connect`].
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    /// Accepts it on the listener's worker, passing `private_data` to the client. To choose another
+    /// worker or other settings, use [`ActiveEndpoint::from_request`].
+    pub fn accept(self, private_data: &[u8]) -> Result<Channel, Error> {
+        let (wait, worker) = (Wait::timeout(self.config.connect_timeout), self.worker.clone());
+        block_on(wait, async {
+            ActiveEndpoint::open_request(self, worker).await?.welcome(private_data).await
+        })
+    }
+
+    /// Rejects it; the client gets `private_data` in [`Error::Rejected`]. If that is too long, this
+    /// fails and the client gets none.
+    pub fn reject(mut self, private_data: &[u8]) -> Result<(), Error> {
+        self.refuse(private_data)
+    }
+
+    fn refuse(&mut self, private_data: &[u8]) -> Result<(), Error> {
+        let greeting = Greeting::new(Verdict::Rejected, self.greeting.mode, &self.config);
+        let greeting = greeting.encode(private_data, self.private_data_max)?;
+        self.knock.take().into_iter().for_each(|knock| knock.reject(&greeting));
+        Ok(())
+    }
+
+    pub(crate) fn take_knock(&mut self) -> Box<dyn Knock> {
+        self.knock.take().expect("a request is answered once")
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        // No private data always fits.
+        let _ = self.refuse(&[]);
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Request").field(&self.peer).finish()
+    }
+}

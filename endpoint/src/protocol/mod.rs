@@ -1,0 +1,18 @@
+//! The channel protocol: state machines with no I/O and no clock of their own.
+//! `docs/formats.md` gives the bytes.
+
+mod greeting;
+mod pulse;
+mod status;
+mod stream;
+
+pub(crate) use greeting::{Greeting, Verdict};
+pub(crate) use pulse::Pulse;
+pub(crate) use status::Status;
+pub(crate) use stream::{Streams, View};
+
+/// The most that one fabric operation carries. Credit stops this far short of the protected bytes,
+/// so that a receive for a whole frame is always safe to post.
+pub(crate) fn frame_max(ring_size: usize) -> usize {
+    (ring_size / 4).min(256 << 10)
+}

@@ -1,0 +1,99 @@
+//! Heartbeats, and noticing their absence.
+
+use std::time::{Duration, Instant};
+
+/// A timeout is this many checks. Counting checks, not time, means that a pause of our own is never
+/// held against the peer.
+const CHECKS: u32 = 10;
+/// Heartbeats are considered this many times in the peer's timeout.
+const BEATS: u32 = 6;
+
+#[derive(Debug)]
+pub(crate) struct Pulse {
+    check: Ticker,
+    beat: Ticker,
+    silent_checks: u32,
+    spoke: bool,
+    owes_beat: bool,
+}
+
+#[derive(Debug)]
+struct Ticker {
+    period: Duration,
+    next: Option<Instant>,
+}
+
+impl Ticker {
+    fn new(timeout: Option<Duration>, parts: u32, now: Instant) -> Self {
+        let period = timeout.unwrap_or_default() / parts;
+        Self { period, next: timeout.and_then(|_| now.checked_add(period)) }
+    }
+
+    fn fires(&mut self, now: Instant) -> bool {
+        let due = self.next.is_some_and(|next| next <= now);
+        if due {
+            self.next = now.checked_add(self.period);
+        }
+        due
+    }
+}
+
+impl Pulse {
+    pub(crate) fn new(
+        our_timeout: Option<Duration>,
+        theirs: Option<Duration>,
+        now: Instant,
+    ) -> Self {
+        let (check, beat) =
+            (Ticker::new(our_timeout, CHECKS, now), Ticker::new(theirs, BEATS, now));
+        Self { check, beat, silent_checks: 0, spoke: false, owes_beat: false }
+    }
+
+    pub(crate) fn heard(&mut self) {
+        self.silent_checks = 0;
+    }
+
+    pub(crate) fn spoke(&mut self) {
+        (self.spoke, self.owes_beat) = (true, false);
+    }
+
+    pub(crate) fn owes_beat(&self) -> bool {
+        self.owes_beat
+    }
+
+    /// Returns whether the peer still counts as alive.
+    pub(crate) fn tick(&mut self, now: Instant) -> bool {
+        if self.beat.fires(now) {
+            self.owes_beat = !std::mem::take(&mut self.spoke);
+        }
+        self.silent_checks += u32::from(self.check.fires(now));
+        // One short, so that the verdict falls inside the timeout even if timers are late.
+        self.silent_checks < CHECKS - 1
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.check.next.into_iter().chain(self.beat.next).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(10);
+
+    #[test]
+    fn silence_is_noticed_within_the_timeout_and_a_pause_of_our_own_is_not() {
+        let start = Instant::now();
+        let mut pulse = Pulse::new(Some(TIMEOUT), None, start);
+        let resumed = start + 100 * TIMEOUT;
+        assert!(pulse.tick(resumed));
+        pulse.heard();
+        let mut now = resumed;
+        while pulse.tick(now) {
+            now = pulse.deadline().unwrap();
+        }
+        assert!((TIMEOUT * 3 / 4..=TIMEOUT).contains(&(now - resumed)));
+        assert_eq!(Pulse::new(None, None, start).deadline(), None);
+    }
+}

@@ -1,0 +1,71 @@
+//! The control message: everything that one side has to say, so that only the latest matters.
+
+use ringwire_ring::Fault;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Status {
+    // About the stream that the speaker receives.
+    pub(crate) arrived: u64,
+    pub(crate) released: u64,
+    /// The stream's end has arrived.
+    pub(crate) end_seen: bool,
+    /// The receiver was dropped, having read up to `released`.
+    pub(crate) receiver_gone: bool,
+
+    // About the stream that the speaker sends.
+    /// Report as soon as this much has arrived.
+    pub(crate) want_arrived: u64,
+    /// Report as soon as this much is released.
+    pub(crate) want_released: u64,
+    /// Where and how the stream ends.
+    pub(crate) end: Option<(u64, Result<(), Fault>)>,
+
+    /// The speaker needs nothing more and will say nothing more: hang up.
+    pub(crate) done: bool,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Encoded {
+    flags: U32,
+    ending: U32,
+    /// `arrived`, `released`, `want_arrived`, `want_released` and the end.
+    positions: [U64; 5],
+}
+
+impl Status {
+    pub(crate) const SIZE: usize = size_of::<Encoded>();
+
+    pub(crate) fn encode(&self) -> [u8; Self::SIZE] {
+        let flags = u32::from(self.end_seen)
+            | u32::from(self.receiver_gone) << 1
+            | u32::from(self.done) << 2;
+        let (end, ending) = self.end.unzip();
+        let positions =
+            [self.arrived, self.released, self.want_arrived, self.want_released, end.unwrap_or(0)];
+        zerocopy::transmute!(Encoded {
+            flags: flags.into(),
+            ending: Fault::encode(ending).into(),
+            positions: positions.map(U64::new),
+        })
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
+        let encoded = Encoded::read_from_bytes(bytes).map_err(|_| Fault::Corrupt)?;
+        let [arrived, released, want_arrived, want_released, end] = encoded.positions.map(U64::get);
+        let [end_seen, receiver_gone, done] = [1, 2, 4].map(|bit| encoded.flags.get() & bit != 0);
+        let end = Fault::decode(encoded.ending.get()).map(|ending| (end, ending));
+        Ok(Self {
+            arrived,
+            released,
+            end_seen,
+            receiver_gone,
+            want_arrived,
+            want_released,
+            end,
+            done,
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! A stream each way: what may be sent, what the peer must be told, and when both are over.
+
+use std::ops::Range;
+
+use ringwire_ring::Fault;
+
+use super::{Status, frame_max};
+
+/// This side's rings and users, at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct View {
+    pub(crate) committed: u64,
+    /// How the outbound stream ends at `committed`, once it does.
+    pub(crate) ending: Option<Result<(), Fault>>,
+    /// Positions that the sender waits for.
+    pub(crate) want_delivered: u64,
+    pub(crate) want_released: u64,
+
+    pub(crate) arrived: u64,
+    /// The inbound `protect_start`, or how far the receiver had read if it is gone.
+    pub(crate) released: u64,
+    pub(crate) receiver_gone: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Streams {
+    ring_size: u64,
+    frame_max: u64,
+    sent: u64,
+    /// Set when this side ends the outbound stream in its sender's stead.
+    cut: Option<(u64, Fault)>,
+    told: Status,
+    heard: Status,
+}
+
+impl Streams {
+    pub(crate) fn new(ring_size: usize) -> Self {
+        let (told, heard) = Default::default();
+        let frame_max = frame_max(ring_size) as u64;
+        Self { ring_size: ring_size as u64, frame_max, sent: 0, cut: None, told, heard }
+    }
+
+    pub(crate) fn hear(&mut self, status: Status) -> Result<(), Fault> {
+        let Status { arrived, released, .. } = self.heard;
+        let possible = (arrived..=self.sent).contains(&status.arrived)
+            && (released..=status.arrived).contains(&status.released)
+            && (!status.end_seen || self.told.end.is_some());
+        possible.then(|| self.heard = status).ok_or(Fault::Corrupt)
+    }
+
+    /// The range to send next. Call `frame_sent` if the wire takes it.
+    pub(crate) fn next_frame(&self, view: &View) -> Option<Range<u64>> {
+        let end = self.sendable(view).min(self.credit()).min(self.sent + self.frame_max);
+        (end > self.sent && !self.heard.receiver_gone && !self.told.done).then_some(self.sent..end)
+    }
+
+    pub(crate) fn frame_sent(&mut self, frame: Range<u64>) {
+        self.sent = frame.end;
+    }
+
+    /// Ends a stream that its sender left open, after what has been committed.
+    pub(crate) fn interrupt(&mut self, view: &View) {
+        if self.end(view).is_none() {
+            self.cut = Some((view.committed, Fault::WorkerStopped));
+        }
+    }
+
+    /// Gives up on whatever has not been sent.
+    pub(crate) fn give_up(&mut self, view: &View) {
+        if self.sent < self.sendable(view) {
+            self.cut = Some((self.sent, Fault::LingerExpired));
+        }
+    }
+
+    /// How the inbound stream ended, once all of it has arrived.
+    pub(crate) fn inbound_ending(&self, view: &View) -> Option<Result<(), Fault>> {
+        let (end, ending) = self.heard.end.filter(|&(end, _)| end <= view.arrived)?;
+        Some(if end == view.arrived { ending } else { Err(Fault::Corrupt) })
+    }
+
+    /// Whether the peer needs to hear no more of the outbound stream.
+    pub(crate) fn outbound_is_over(&self) -> bool {
+        self.heard.end_seen || self.heard.receiver_gone
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.told.done
+    }
+
+    /// Whether a release by the receiver could make a status due.
+    pub(crate) fn awaits_release(&self, view: &View) -> bool {
+        self.heard.want_released > self.told.released
+            || view.arrived.saturating_sub(self.told.released) >= self.ring_size / 8
+    }
+
+    /// The status to send, if one is due or `heartbeat`. Call `status_sent` if the wire takes it.
+    pub(crate) fn next_status(&self, view: &View, heartbeat: bool) -> Option<Status> {
+        let (told, heard) = (&self.told, &self.heard);
+        let blocked = self.sent == self.credit() && self.sent < self.sendable(view);
+        let end_seen = self.inbound_ending(view).is_some();
+        let status = Status {
+            arrived: view.arrived,
+            released: view.released,
+            end_seen,
+            receiver_gone: view.receiver_gone,
+            want_arrived: view.want_delivered,
+            // A blocked sender wants any release, even if its user waits for a later one.
+            want_released: if blocked { heard.released + 1 } else { view.want_released },
+            end: self.end(view),
+            done: self.outbound_is_over() && (end_seen || view.receiver_gone),
+        };
+        let asks = |want, asked, known| want != asked && want > known;
+        let answers = |want, told, now| told < want && want <= now;
+        let due = heartbeat
+            || (status.end, status.end_seen, status.receiver_gone, status.done)
+                != (told.end, told.end_seen, told.receiver_gone, told.done)
+            || status.released >= told.released + self.ring_size / 8
+            || asks(status.want_arrived, told.want_arrived, heard.arrived)
+            || asks(status.want_released, told.want_released, heard.released)
+            || answers(heard.want_arrived, told.arrived, status.arrived)
+            || answers(heard.want_released, told.released, status.released);
+        (due && !told.done).then_some(status)
+    }
+
+    pub(crate) fn status_sent(&mut self, status: Status) {
+        self.told = status;
+    }
+
+    fn end(&self, view: &View) -> Option<(u64, Result<(), Fault>)> {
+        let cut = self.cut.map(|(position, fault)| (position, Err(fault)));
+        cut.or(view.ending.map(|ending| (view.committed, ending)))
+    }
+
+    fn sendable(&self, view: &View) -> u64 {
+        self.cut.map_or(view.committed, |(position, _)| position)
+    }
+
+    fn credit(&self) -> u64 {
+        self.heard.released + self.ring_size - self.frame_max
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RING: u64 = 64 << 10;
+
+    fn send_all(streams: &mut Streams, view: &View) -> u64 {
+        while let Some(frame) = streams.next_frame(view) {
+            assert!(frame.end - frame.start <= RING / 4);
+            streams.frame_sent(frame);
+        }
+        streams.sent
+    }
+
+    fn tell(from: &mut Streams, view: &View, to: &mut Streams) -> bool {
+        let Some(status) = from.next_status(view, false) else { return false };
+        from.status_sent(status);
+        to.hear(Status::decode(&status.encode()).unwrap()).unwrap();
+        true
+    }
+
+    #[test]
+    fn credit_returns_by_eighths_and_at_once_to_a_blocked_sender() {
+        let (mut sender, mut receiver) = (Streams::new(RING as usize), Streams::new(RING as usize));
+        let sending = View { committed: RING, ..View::default() };
+        let arrived = send_all(&mut sender, &sending);
+        assert_eq!(arrived, RING * 3 / 4);
+        let released = |released| View { arrived, released, ..View::default() };
+        assert!(!tell(&mut receiver, &released(8), &mut sender));
+        assert!(tell(&mut sender, &sending, &mut receiver));
+        assert!(tell(&mut receiver, &released(8), &mut sender));
+        assert_eq!(send_all(&mut sender, &sending), arrived + 8);
+        assert!(!tell(&mut receiver, &released(RING / 8), &mut sender));
+        assert!(tell(&mut receiver, &released(RING / 8 + 8), &mut sender));
+    }
+
+    #[test]
+    fn impossible_positions_are_refused() {
+        let mut streams = Streams::new(RING as usize);
+        send_all(&mut streams, &View { committed: 80, ..View::default() });
+        let status = |arrived, released| Status { arrived, released, ..Status::default() };
+        streams.hear(status(40, 16)).unwrap();
+        let unasked = Status { end_seen: true, ..status(80, 80) };
+        for wrong in [status(88, 16), status(32, 16), status(40, 8), status(40, u64::MAX), unasked]
+        {
+            assert_eq!(streams.hear(wrong), Err(Fault::Corrupt));
+        }
+        streams.hear(Status { end: Some((8, Ok(()))), ..status(40, 16) }).unwrap();
+        let past_the_end = View { arrived: 16, ..View::default() };
+        assert_eq!(streams.inbound_ending(&past_the_end), Some(Err(Fault::Corrupt)));
+    }
+}

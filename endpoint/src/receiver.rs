@@ -1,0 +1,114 @@
+//! The receiving half of a channel.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ringwire_ring::{Held, Message, Reader, RecvBatch, RecvError, Wait};
+
+use crate::ActiveEndpoint;
+
+/// Receives messages, each read in place in the ring that the wire wrote to.
+///
+/// It gets every message that arrived, then [`RecvError::Ended`] if the sender finished the stream,
+/// or [`RecvError::Failed`] if not. Dropping it fails the peer's sender.
+#[derive(Debug)]
+pub struct Receiver {
+    reader: Reader,
+    endpoint: Arc<ActiveEndpoint>,
+}
+
+impl Receiver {
+    pub(crate) fn new(reader: Reader, endpoint: Arc<ActiveEndpoint>) -> Self {
+        Self { reader, endpoint }
+    }
+
+    /// The channel's endpoint.
+    pub fn endpoint(&self) -> &ActiveEndpoint {
+        &self.endpoint
+    }
+
+    /// The first position that is still needed: the start of the oldest held or unread message.
+    pub fn protect_start(&self) -> u64 {
+        self.reader.ring().protect_start()
+    }
+
+    /// Waits for the next message.
+    #[inline(always)]
+    pub fn recv(&mut self) -> Result<Message<'_>, RecvError> {
+        self.reader.recv()
+    }
+
+    /// Like [`recv`](Self::recv), but fails with [`RecvError::Empty`] instead of waiting.
+    #[inline(always)]
+    pub fn try_recv(&mut self) -> Result<Message<'_>, RecvError> {
+        self.reader.try_recv()
+    }
+
+    /// Like [`recv`](Self::recv), but waits no longer than `deadline`.
+    #[inline(always)]
+    pub fn recv_deadline(&mut self, deadline: Instant) -> Result<Message<'_>, RecvError> {
+        self.reader.recv_deadline(deadline)
+    }
+
+    /// Receives every message that has arrived, and at least one, to be released together.
+    pub fn recv_batch(&mut self, wait: Wait) -> Result<RecvBatch<'_>, RecvError> {
+        self.reader.recv_batch(wait)
+    }
+
+    /// Reads the messages as one stream of bytes. Where `wait` runs out, a read fails with
+    /// `WouldBlock` or `TimedOut`.
+    pub fn into_byte_reader(self, wait: Wait) -> ByteReader {
+        ByteReader { receiver: self, wait, current: None }
+    }
+}
+
+/// A [`Receiver`] as [`Read`] and [`BufRead`]. Only the sender's clean end reads as end of file.
+#[derive(Debug)]
+pub struct ByteReader {
+    receiver: Receiver,
+    wait: Wait,
+    /// A message, and how much of it has been consumed, which is not all.
+    current: Option<(Held, usize)>,
+}
+
+impl BufRead for ByteReader {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.current.is_none() {
+            match self.receiver.reader.recv_with(self.wait) {
+                Ok(message) => self.current = (!message.is_empty()).then(|| (message.hold(), 0)),
+                Err(RecvError::Ended) => break,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(self.current.as_ref().map_or(&[], |(message, consumed)| &message[*consumed..]))
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.current.take_if(|(message, consumed)| {
+            *consumed += len;
+            *consumed >= message.len()
+        });
+    }
+}
+
+impl Read for ByteReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.is_none() && !buffer.is_empty() {
+            // A message that fits needs no holding.
+            match self.receiver.reader.recv_with(self.wait) {
+                Ok(message) if message.len() > buffer.len() => {
+                    self.current = Some((message.hold(), 0))
+                }
+                Ok(message) if !message.is_empty() => return (&*message).read(buffer),
+                Err(error) if error != RecvError::Ended => return Err(error.into()),
+                _ => {}
+            }
+        } else if buffer.is_empty() {
+            return Ok(0);
+        }
+        let len = self.fill_buf()?.read(buffer)?;
+        self.consume(len);
+        Ok(len)
+    }
+}

@@ -1,0 +1,256 @@
+//! A worker's loop: which links to step, and when it may sleep.
+//!
+//! A link with recent work is *hot*, and is stepped on every poll. One that has been idle is armed
+//! and goes cold, after which it costs nothing until a ring, a queue or a timer wakes it.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use slab::Slab;
+
+use super::Watch;
+use super::driver::BUDGET;
+use super::link::{Link, Step};
+use super::mailbox::{LinkWaker, Mail, Mailbox};
+use crate::Error;
+use crate::fabric::Domains;
+use crate::wire::{Description, Opener};
+
+/// How often to do what needs system calls: read connection events, and cool idle links.
+const CHORES: Duration = Duration::from_micros(250);
+
+/// Names a link, and no later one in the same place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LinkId {
+    index: usize,
+    serial: u64,
+}
+
+/// What a wire needs of its worker in order to open.
+pub(crate) struct Site<'a> {
+    pub(crate) link: usize,
+    /// Has the link stepped.
+    pub(crate) waker: &'a Waker,
+    pub(crate) domains: &'a mut Domains,
+    mailbox: &'a Arc<Mailbox>,
+}
+
+impl Site<'_> {
+    pub(crate) fn watch(&self) -> Watch {
+        Watch::new(self.mailbox.clone(), self.waker.clone())
+    }
+}
+
+struct Entry {
+    link: Link,
+    serial: u64,
+    hot: bool,
+    /// Whether it has worked since the last chores.
+    busy: bool,
+    /// Its earliest entry in `timers`.
+    timer: Option<Instant>,
+}
+
+pub(crate) struct Core {
+    // Declared before the domains, in which the links' endpoints live.
+    links: Slab<Entry>,
+    domains: Domains,
+    mailbox: Arc<Mailbox>,
+    mail: Mail,
+    hot: VecDeque<usize>,
+    /// Links to step now. Kept for its allocation, as is `mail`.
+    due: Vec<usize>,
+    timers: BinaryHeap<Reverse<(Instant, usize)>>,
+    next_chores: Instant,
+    next_serial: u64,
+    stop_requested: bool,
+}
+
+impl Core {
+    pub(super) fn new(mailbox: Arc<Mailbox>) -> Self {
+        Self {
+            links: Slab::new(),
+            domains: Domains::default(),
+            mailbox,
+            mail: Mail::default(),
+            hot: VecDeque::new(),
+            due: Vec::new(),
+            timers: BinaryHeap::new(),
+            next_chores: Instant::now(),
+            next_serial: 0,
+            stop_requested: false,
+        }
+    }
+
+    pub(crate) fn open(&mut self, opener: Opener) -> Result<(LinkId, Description), Error> {
+        let id = LinkId { index: self.links.vacant_key(), serial: self.next_serial };
+        self.next_serial += 1;
+        let waker = Waker::from(Arc::new(LinkWaker(self.mailbox.clone(), id.index)));
+        let (domains, mailbox) = (&mut self.domains, &self.mailbox);
+        let wire = opener(Site { link: id.index, waker: &waker, domains, mailbox })?;
+        let (description, link) = (wire.description(), Link::new(wire, waker));
+        self.links.insert(Entry { link, serial: id.serial, hot: false, busy: false, timer: None });
+        Ok((id, description))
+    }
+
+    /// The link, unless it has closed. It is stepped afterwards.
+    pub(crate) fn link(&mut self, id: LinkId) -> Option<&mut Link> {
+        let entry = self.links.get_mut(id.index).filter(|entry| entry.serial == id.serial)?;
+        self.due.push(id.index);
+        Some(&mut entry.link)
+    }
+
+    pub(super) fn request_stop(&mut self) {
+        self.stop_requested = true;
+    }
+
+    pub(super) fn stop_requested(&self) -> bool {
+        self.stop_requested
+    }
+
+    /// Whether a poll could find anything but timers and watched descriptors.
+    #[inline]
+    pub(super) fn is_urgent(&self) -> bool {
+        !self.hot.is_empty() || self.mailbox.is_notified() || self.domains.in_use().next().is_some()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.timers.peek().map(|&Reverse((deadline, _))| deadline)
+    }
+
+    /// Returns whether there was work.
+    pub(super) fn poll(&mut self, budget: usize) -> bool {
+        let now = Instant::now();
+        let chores = now >= self.next_chores;
+        if chores {
+            self.next_chores = now + CHORES;
+            self.mailbox.poller.dispatch();
+        }
+        let mut worked = self.read_mail();
+        for _ in 0..self.hot.len().min(budget.max(1)) {
+            let Some(index) = self.hot.pop_front() else { break };
+            self.links[index].hot = false;
+            worked |= self.step(index, now);
+        }
+        for domain in self.domains.in_use() {
+            domain.poll(budget, chores, &mut |link| self.due.push(link));
+        }
+        while let Some(&Reverse((time, index))) = self.timers.peek().filter(|it| it.0.0 <= now) {
+            self.timers.pop();
+            if let Some(entry) = self.links.get_mut(index).filter(|it| it.timer == Some(time)) {
+                entry.timer = None;
+                self.due.push(index);
+            }
+        }
+        worked |= self.step_due(now);
+        worked | (chores && self.cool(now, false))
+    }
+
+    fn read_mail(&mut self) -> bool {
+        if !self.mailbox.collect(&mut self.mail) {
+            return false;
+        }
+        self.due.append(&mut self.mail.links);
+        std::mem::take(&mut self.mail.jobs).into_iter().for_each(|job| job(self));
+        self.step_due(Instant::now());
+        true
+    }
+
+    fn step_due(&mut self, now: Instant) -> bool {
+        let mut due = std::mem::take(&mut self.due);
+        due.dedup();
+        let worked = due.drain(..).fold(false, |worked, index| worked | self.step(index, now));
+        self.due = due;
+        worked
+    }
+
+    /// Steps a link, if there is one at `index`, and leaves it hot.
+    fn step(&mut self, index: usize, now: Instant) -> bool {
+        let Some(entry) = self.links.get_mut(index) else { return false };
+        let step = entry.link.step(now);
+        if step == Step::Closed {
+            if self.links.remove(index).hot {
+                self.hot.retain(|&hot| hot != index);
+            }
+            return true;
+        }
+        entry.busy |= step == Step::Worked;
+        if !std::mem::replace(&mut entry.hot, true) {
+            self.hot.push_back(index);
+        }
+        if let Some(deadline) =
+            entry.link.deadline().filter(|&it| entry.timer.is_none_or(|timer| it < timer))
+        {
+            entry.timer = Some(deadline);
+            self.timers.push(Reverse((deadline, index)));
+        }
+        step == Step::Worked
+    }
+
+    /// Arms the hot links that have been idle, or `all`, and returns whether any had work after all.
+    fn cool(&mut self, now: Instant, all: bool) -> bool {
+        let mut cooling = std::mem::take(&mut self.due);
+        let links = &mut self.links;
+        cooling.extend(self.hot.iter().filter(|&&it| !std::mem::take(&mut links[it].busy) || all));
+        // One barrier serves every ring that was armed.
+        if let Some(ring) = cooling.iter().filter_map(|&index| links[index].link.arm()).last() {
+            ring.barrier();
+        }
+        let mut worked = false;
+        for index in cooling.drain(..) {
+            if self.step(index, now) {
+                worked = true;
+            } else {
+                self.links[index].hot = false;
+            }
+        }
+        self.hot.retain(|&index| self.links[index].hot);
+        self.due = cooling;
+        worked
+    }
+
+    /// Sleeps until there may be work. It collects no mail, so a wake-up that came early is kept.
+    pub(super) fn park(&mut self, timeout: Option<Duration>) {
+        let now = Instant::now();
+        // Whatever ends the sleep or prevents it may be a connection event.
+        self.next_chores = now;
+        if self.cool(now, true) || !self.domains.in_use().all(|domain| domain.may_sleep()) {
+            return;
+        }
+        let queues = self.domains.in_use().flat_map(|domain| domain.descriptors()).flatten();
+        let own = [self.mailbox.bell.as_fd(), self.mailbox.poller.descriptor.as_fd()];
+        let mut descriptors: Vec<_> = own
+            .into_iter()
+            .chain(queues)
+            .map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN))
+            .collect();
+        let until_timer = self.deadline().map(|deadline| deadline.saturating_duration_since(now));
+        let timeout =
+            timeout.into_iter().chain(until_timer).min().and_then(|it| it.try_into().ok());
+        if self.mailbox.begin_park() {
+            // An interruption is only an early wake-up.
+            let _ = rustix::event::poll(&mut descriptors, timeout.as_ref());
+            self.mailbox.end_park(!descriptors[0].revents().is_empty());
+        }
+    }
+
+    /// Delivers what has been committed, within each link's linger, and closes everything.
+    pub(super) fn shut_down(&mut self) {
+        self.read_mail();
+        while !self.links.is_empty() {
+            for (index, entry) in &mut self.links {
+                self.due.extend(entry.link.stop().then_some(index));
+            }
+            if !self.poll(BUDGET) {
+                self.park(None);
+            }
+        }
+        self.mailbox.close();
+        self.domains = Domains::default();
+    }
+}

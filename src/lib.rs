@@ -1,0 +1,48 @@
+//! A zero-copy data plane for storage engines, over shared memory, TCP and RDMA.
+//!
+//! A channel is one ring seen from two places. The sender writes a message in place, in registered
+//! hugepage memory, and the receiver reads it in place. Whatever has accumulated moves in one
+//! operation, so a lone message leaves at once and a burst batches itself.
+//!
+//! - Messages arrive whole, once and in order.
+//! - A full ring makes the sender wait, or says [`SendError::Full`]. Nothing is dropped.
+//! - After the last message comes a clean end or an error with its cause, never one for the other.
+//!
+//! ```
+//! let listener = ringwire::listen("local://greeter")?; // or "tcp://127.0.0.1:0"
+//! let address = listener.address().clone();
+//! let server = std::thread::spawn(move || {
+//!     let (mut sender, mut receiver) = listener.accept().unwrap();
+//!     sender.send(&receiver.recv().unwrap().to_ascii_uppercase()).unwrap();
+//! });
+//!
+//! let (mut sender, mut receiver) = ringwire::connect(address)?;
+//! let mut slot = sender.reserve(5)?; // space in the ring
+//! slot.copy_from_slice(b"hello");
+//! slot.commit();
+//! assert_eq!(&*receiver.recv()?, b"HELLO"); // read in place, released when dropped
+//! # server.join().unwrap();
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`ActiveEndpoint`] and [`Listener`] give control over connecting, [`Worker`] over threads, and
+//! [`ring`] has the rings on their own, with no network.
+
+pub use ringwire_endpoint::*;
+pub use ringwire_mr::{Backing, MemoryError, Pages};
+pub use ringwire_ring::{
+    Fault, Held, Message, Messages, RecvBatch, RecvError, SendBatch, SendError, Slot, Wait,
+};
+
+/// The rings on their own, between threads.
+///
+/// Built with `RUSTFLAGS="--cfg ringwire_loom"` they run under loom, so that you can model your own
+/// code on them; `examples/loom_model.rs` shows how.
+pub mod ring {
+    pub use ringwire_ring::{ByteRing, Consumer, Filled, Producer, Reader, Ring, Writer, records};
+}
+
+/// Hugepage memory on its own.
+pub mod mr {
+    pub use ringwire_mr::{Arena, Memory, Mirror};
+}
