@@ -1,0 +1,205 @@
+//! libfabric used directly, as its own benchmarks do: the provider that `tcp://` uses, no wait
+//! object, one operation per message, a window of 64, and `fi_inject` for what fits.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ffi::{CString, c_void};
+use std::ptr::{self, null_mut};
+
+use anyhow::{Result, ensure};
+use ringwire_cli::harness::{Duplex, Job, announce};
+use ringwire_mr::{Arena, Memory, Pages};
+use ringwire_sys::*;
+use socket2::SockAddr;
+
+use crate::cells::{Contender, spin};
+
+const WINDOW: usize = 64;
+
+/// Closes its objects, newest first.
+#[derive(Default)]
+struct Objects(Vec<*mut fid>);
+
+impl Objects {
+    fn open<T>(&mut self, open: impl FnOnce(*mut *mut T) -> i32) -> Result<*mut T> {
+        let mut object = null_mut();
+        check(open(&mut object) as isize)?;
+        self.0.push(object.cast());
+        Ok(object)
+    }
+}
+
+impl Drop for Objects {
+    fn drop(&mut self) {
+        for &object in self.0.iter().rev() {
+            // SAFETY: each was opened once, after its parents.
+            unsafe { fi_close(object) };
+        }
+    }
+}
+
+fn check(result: isize) -> Result<Option<usize>> {
+    ensure!(result >= 0 || result == -FI_EAGAIN as isize, "libfabric failed with {result}");
+    Ok(usize::try_from(result).ok())
+}
+
+pub struct Libfabric {
+    // Declared first, so that the endpoint closes before its buffers go.
+    _objects: Objects,
+    endpoint: *mut fid_ep,
+    completions: *mut fid_cq,
+    inject_size: usize,
+    /// A window of send buffers, then one of receive buffers.
+    buffers: Arena,
+    stride: usize,
+    /// A stack, so that the buffer that is reused is the one most likely to be in the cache.
+    free: Vec<usize>,
+    received: VecDeque<usize>,
+}
+
+impl Libfabric {
+    /// Connects to `port`, or listens if there is none.
+    fn open(port: Option<&str>, job: Job) -> Result<Self> {
+        let library = Library::get()?;
+        let (mut objects, none) = (Objects::default(), null_mut());
+        let service = CString::new(port.unwrap_or("0"))?;
+        // SAFETY: the set-up of fi_cm(3), each call on objects that earlier ones opened.
+        unsafe {
+            let hints = &mut *(library.fi_dupinfo)(ptr::null());
+            hints.caps = FI_MSG;
+            (*hints.ep_attr).type_ = FI_EP_MSG;
+            (*hints.domain_attr).threading = FI_THREAD_DOMAIN;
+            (*hints.fabric_attr).prov_name =
+                if library.version == (1, 17) { c"net" } else { c"tcp" }.as_ptr().cast_mut();
+            let (mut info, flags) = (null_mut(), if port.is_none() { FI_SOURCE } else { 0 });
+            let node = c"127.0.0.1".as_ptr();
+            check(
+                (library.fi_getinfo)(API_VERSION, node, service.as_ptr(), flags, hints, &mut info)
+                    as isize,
+            )?;
+            let fabric = objects.open(|out| (library.fi_fabric)((*info).fabric_attr, out, none))?;
+            let events =
+                objects.open(|out| fi_eq_open(fabric, &mut Default::default(), out, none))?;
+            let next_event = || {
+                let (mut kind, mut entry) = (0, fi_eq_cm_entry::default());
+                spin(|| {
+                    check(fi_eq_read(
+                        events,
+                        &mut kind,
+                        (&raw mut entry).cast(),
+                        size_of_val(&entry),
+                        0,
+                    ))
+                })?;
+                anyhow::Ok(entry.info)
+            };
+            if port.is_none() {
+                let listener = objects.open(|out| fi_passive_ep(fabric, info, out, none))?;
+                check(fi_bind(listener.cast(), events.cast(), 0) as isize)?;
+                check(fi_listen(listener) as isize)?;
+                let name = |to: *mut _, len: *mut _| {
+                    Ok(fi_pep_getname(listener, to as _, &mut (*len as usize)))
+                };
+                announce(
+                    SockAddr::try_init(name)?.1.as_socket().map_or(0, |address| address.port()),
+                );
+                info = next_event()?;
+            }
+            let domain = objects.open(|out| fi_domain(fabric, info, out, none))?;
+            let mut attr = fi_cq_attr { format: FI_CQ_FORMAT_CONTEXT, ..Default::default() };
+            let completions = objects.open(|out| fi_cq_open(domain, &mut attr, out, none))?;
+            let endpoint = objects.open(|out| fi_endpoint(domain, info, out, none))?;
+            check(fi_bind(endpoint.cast(), events.cast(), 0) as isize)?;
+            check(fi_bind(endpoint.cast(), completions.cast(), FI_TRANSMIT | FI_RECV) as isize)?;
+            check(fi_control(endpoint.cast(), FI_ENABLE as _, none) as isize)?;
+            check(match port {
+                Some(_) => fi_connect(endpoint, (*info).dest_addr, none, 0),
+                None => fi_accept(endpoint, none, 0),
+            } as isize)?;
+            next_event()?;
+            let stride = job.size.max(1).next_multiple_of(64);
+            let this = Self {
+                _objects: objects,
+                endpoint,
+                completions,
+                inject_size: (*(*info).tx_attr).inject_size,
+                buffers: Arena::new(2 * WINDOW * stride, Pages::Best)?,
+                stride,
+                free: (0..WINDOW).collect(),
+                received: VecDeque::new(),
+            };
+            (WINDOW..2 * WINDOW).try_for_each(|slot| this.post_receive(slot))?;
+            Ok(this)
+        }
+    }
+
+    fn buffer(&self, slot: usize) -> *mut c_void {
+        self.buffers.span().as_ptr().wrapping_byte_add(slot * self.stride).cast()
+    }
+
+    fn post_receive(&self, slot: usize) -> Result<()> {
+        let context = ptr::without_provenance_mut(slot);
+        // SAFETY: the slot's buffer is idle, and outlives the endpoint.
+        check(unsafe {
+            fi_recv(self.endpoint, self.buffer(slot), self.stride, null_mut(), 0, context)
+        })
+        .map(drop)
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        let mut slots = [0usize; WINDOW];
+        // SAFETY: an entry of this format is one context.
+        let read =
+            check(unsafe { fi_cq_read(self.completions, slots.as_mut_ptr().cast(), WINDOW) })?;
+        for &slot in &slots[..read.unwrap_or(0)] {
+            if slot < WINDOW { self.free.push(slot) } else { self.received.push_back(slot) }
+        }
+        Ok(())
+    }
+
+    fn wait_for(&mut self, take: impl Fn(&mut Self) -> Option<usize>) -> Result<usize> {
+        spin(|| {
+            take(self).map_or_else(|| self.progress().map(|()| take(self)), |slot| Ok(Some(slot)))
+        })
+    }
+}
+
+impl Contender for Libfabric {
+    fn accept(job: Job) -> Result<Self> {
+        Self::open(None, job)
+    }
+
+    fn connect(port: &str, job: Job) -> Result<Self> {
+        Self::open(Some(port), job)
+    }
+}
+
+impl Duplex for Libfabric {
+    #[inline(always)]
+    fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let slot = self.wait_for(|this| this.free.pop())?;
+        let (buffer, context) = (self.buffer(slot), ptr::without_provenance_mut(slot));
+        // SAFETY: the slot's buffer is idle, and stays so until its completion or the inject returns.
+        unsafe {
+            fill(std::slice::from_raw_parts_mut(buffer.cast(), len));
+            let inject = (*(*self.endpoint).msg).inject.filter(|_| len <= self.inject_size);
+            let post = |endpoint| match inject {
+                Some(inject) => inject(endpoint, buffer, len, 0),
+                None => fi_send(endpoint, buffer, len, null_mut(), 0, context),
+            };
+            while check(post(self.endpoint))?.is_none() {
+                self.progress()?;
+            }
+            self.free.extend(inject.map(|_| slot));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn recv<T>(&mut self, len: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let slot = self.wait_for(|this| this.received.pop_front())?;
+        // SAFETY: the slot's receive has completed.
+        let outcome = read(unsafe { std::slice::from_raw_parts(self.buffer(slot).cast(), len) });
+        self.post_receive(slot).map(|()| outcome)
+    }
+}

@@ -1,0 +1,161 @@
+//! `ringwire bench` and `ringwire serve`.
+
+mod channel;
+mod report;
+
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use ringwire::Address;
+
+pub use self::channel::{ServeOptions, serve};
+use self::report::Report;
+use crate::harness::{Follower, Job, Length, Measurement, Test, cores, pin};
+use crate::{parse_count, parse_size};
+
+/// How the two processes are connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Link {
+    /// Shared memory
+    Local,
+    /// libfabric's tcp provider
+    Tcp,
+    /// An RDMA device
+    Verbs,
+}
+
+/// The arguments of `ringwire bench`.
+#[derive(Args, Debug)]
+pub struct Options {
+    /// The test to run; without one, a short table of several
+    #[arg(ignore_case = true)]
+    test: Option<Test>,
+    /// The link [default: local for one test, all that this machine has for the table]
+    #[arg(long, ignore_case = true)]
+    link: Option<Link>,
+    /// The size of each message, as in 64, 4k or 1MiB [default: 64 for one test]
+    #[arg(long, value_name = "BYTES", value_parser = parse_size)]
+    size: Option<usize>,
+    /// How many messages or round trips [default: about a second's worth]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    count: Option<u64>,
+    /// The address of this machine to run on [default: loopback; for verbs, the device's]
+    #[arg(long, value_name = "ADDR")]
+    host: Option<String>,
+    /// Measure against a `ringwire serve` at this URL
+    #[arg(long, value_name = "URL", conflicts_with_all = ["link", "host"])]
+    connect: Option<Address>,
+    /// Print one JSON line for each result
+    #[arg(long)]
+    json: bool,
+}
+
+/// Where the follower is.
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// A child that is started to listen here.
+    Child(String),
+    /// A `ringwire serve` that runs already.
+    Remote(Address),
+}
+
+impl Target {
+    /// A child on `link`.
+    pub fn on(link: Link, host: Option<&str>) -> Result<Self> {
+        let scheme = match link {
+            Link::Local => return Ok(Self::Child(format!("local://bench-{}", std::process::id()))),
+            Link::Tcp => "tcp",
+            Link::Verbs => "verbs",
+        };
+        ringwire::libfabric_version()?;
+        let host = match host {
+            Some(host) => host.to_owned(),
+            None if link == Link::Verbs => verbs_address()?.to_string(),
+            None => "127.0.0.1".into(),
+        };
+        let is_bare_v6 = host.parse::<std::net::Ipv6Addr>().is_ok();
+        Ok(Self::Child(if is_bare_v6 {
+            format!("{scheme}://[{host}]:0")
+        } else {
+            format!("{scheme}://{host}:0")
+        }))
+    }
+
+    fn link_name(&self) -> &str {
+        let url = match self {
+            Self::Child(url) => url,
+            Self::Remote(address) => address.as_ref(),
+        };
+        url.split_once(':').map_or(url, |(scheme, _)| scheme)
+    }
+
+    /// Runs one cell.
+    pub fn measure(&self, job: Job, length: Length) -> Result<Measurement> {
+        pin(cores()[0])?;
+        match self {
+            Self::Remote(address) => channel::lead(address.as_ref(), job, length),
+            Self::Child(url) => {
+                let follower = Follower::start(&["serve", url, "--once"])?;
+                let measurement = channel::lead(&follower.address, job, length)?;
+                follower.finish().map(|()| measurement)
+            }
+        }
+    }
+}
+
+fn verbs_address() -> Result<IpAddr> {
+    let verbs = ringwire::providers()?.into_iter().filter(|provider| provider.name == "verbs");
+    let addresses = verbs.flat_map(|provider| provider.addresses);
+    addresses
+        .min_by_key(IpAddr::is_ipv6)
+        .context("this machine has no RDMA device with an IP address")
+}
+
+/// Runs `ringwire bench`.
+pub fn run(options: &Options) -> Result<()> {
+    let (mut targets, mut notes) = (Vec::new(), Vec::new());
+    let host = options.host.as_deref();
+    match (&options.connect, options.link.or(options.test.map(|_| Link::Local))) {
+        (Some(address), _) => targets.push(Target::Remote(address.clone())),
+        (None, Some(link)) => {
+            ensure!(
+                link != Link::Local || host.is_none(),
+                "--host needs --link tcp or --link verbs"
+            );
+            targets.push(Target::on(link, host)?);
+        }
+        (None, None) => {
+            for link in [Link::Local, Link::Tcp, Link::Verbs] {
+                match Target::on(link, host) {
+                    Ok(_) if link == Link::Verbs && verbs_address().is_err() => {}
+                    Ok(target) => targets.push(target),
+                    Err(cause) => notes.push(format!("{cause}")),
+                }
+            }
+        }
+    }
+    let jobs = match (options.test, options.size) {
+        (Some(test), size) => vec![(test, size.unwrap_or(64))],
+        (None, Some(size)) => vec![(Test::Latency, size), (Test::Rate, size)],
+        (None, None) => vec![
+            (Test::Latency, 64),
+            (Test::Rate, 64),
+            (Test::Rate, 4 << 10),
+            (Test::Rate, 1 << 20),
+        ],
+    };
+    let time = Duration::from_millis(if options.test.is_some() { 1000 } else { 400 });
+    let length = options.count.map_or(Length::Time(time), Length::Count);
+    let mut report = Report::new(options.json);
+    for target in &targets {
+        for &(test, size) in &jobs {
+            let job = Job { test, size };
+            report.add(target.link_name(), job, &target.measure(job, length)?)?;
+        }
+    }
+    notes.dedup();
+    notes.iter().try_for_each(|note| Ok(writeln!(io::stderr(), "note: {note}")?))
+}

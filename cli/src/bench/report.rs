@@ -1,0 +1,57 @@
+//! Printing results.
+
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use crate::harness::{Job, Measurement, Test};
+use crate::show_size;
+
+pub(super) struct Report {
+    json: bool,
+    has_heading: bool,
+}
+
+impl Report {
+    pub(super) fn new(json: bool) -> Self {
+        Self { json, has_heading: json }
+    }
+
+    pub(super) fn add(
+        &mut self,
+        link: &str,
+        Job { test, size }: Job,
+        result: &Measurement,
+    ) -> io::Result<()> {
+        let mut out = io::stdout();
+        if !std::mem::replace(&mut self.has_heading, true) {
+            writeln!(out, "{:7}{:10}{:>8}  result", "link", "test", "size")?;
+        }
+        let name = format!("{test:?}").to_lowercase();
+        let mut line = json!({ "test": name, "link": link, "size": size, "count": result.count });
+        let text = if test == Test::Latency {
+            let mean = result.one_way_ns();
+            line["one_way_ns"] = json!(mean);
+            for (key, quantile) in [
+                ("p50_ns", 0.5),
+                ("p90_ns", 0.9),
+                ("p99_ns", 0.99),
+                ("p999_ns", 0.999),
+                ("max_ns", 1.0),
+            ] {
+                line[key] = json!(result.one_way_quantile_ns(quantile));
+            }
+            let [median, tail] = [0.5, 0.99].map(|quantile| result.one_way_quantile_ns(quantile));
+            format!("{mean:9.0} ns one way (p50 {median:.0}, p99 {tail:.0})")
+        } else {
+            let (rate, gigabytes) = (result.rate(), result.rate() * size as f64 / 1e9);
+            (line["msgs_per_sec"], line["gb_per_sec"]) = (json!(rate), json!(gigabytes));
+            format!("{:9.3} M msg/s {gigabytes:8.2} GB/s", rate / 1e6)
+        };
+        if self.json {
+            writeln!(out, "{line}")
+        } else {
+            writeln!(out, "{link:7}{name:10}{:>8}  {text}", show_size(size))
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Times any way of moving messages. One process leads and another follows; the sender writes every
+//! byte and the receiver checks every byte.
+
+mod pattern;
+mod process;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use hdrhistogram::Histogram;
+
+pub use self::pattern::{Pattern, Patterned, with_best_pattern};
+pub use self::process::{Follower, announce, cores, pin};
+
+/// A connection that carries messages both ways. Implementations must be inlined, so that the
+/// pattern's vector code is too.
+pub trait Duplex {
+    /// Sends a message of `len` bytes that `fill` writes.
+    fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()>;
+
+    /// Waits for the next message, which should have `len` bytes, and shows it to `read`.
+    fn recv<T>(&mut self, len: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T>;
+
+    /// Sends whatever is being held back to make a batch.
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What is measured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Test {
+    /// Half the round trip of one message at a time
+    Latency,
+    /// Messages per second in one direction
+    Rate,
+}
+
+/// What both processes must know.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    /// The test.
+    pub test: Test,
+    /// The size of each message.
+    pub size: usize,
+}
+
+/// How long to measure.
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    /// This many messages or round trips.
+    Count(u64),
+    /// About this long.
+    Time(Duration),
+}
+
+/// The outcome of a job.
+#[derive(Debug)]
+pub struct Measurement {
+    /// Messages, or round trips.
+    pub count: u64,
+    /// How long they took.
+    pub elapsed: Duration,
+    /// Each round trip, in nanoseconds.
+    pub round_trips: Histogram<u64>,
+}
+
+impl Measurement {
+    /// Messages per second.
+    pub fn rate(&self) -> f64 {
+        self.count as f64 / self.elapsed.as_secs_f64()
+    }
+
+    /// The mean of half the round trip.
+    pub fn one_way_ns(&self) -> f64 {
+        0.5e9 / self.rate()
+    }
+
+    /// A quantile of half the round trip.
+    pub fn one_way_quantile_ns(&self, quantile: f64) -> f64 {
+        self.round_trips.value_at_quantile(quantile) as f64 / 2.0
+    }
+}
+
+const WARM_UP: Duration = Duration::from_millis(30);
+
+/// Warms up with ever longer rounds, which also find the pace, and then runs the one that counts.
+pub fn measure(
+    length: Length,
+    mut round: impl FnMut(u64) -> Result<Measurement>,
+) -> Result<Measurement> {
+    let mut warm_up = round(4)?;
+    while warm_up.elapsed < WARM_UP {
+        warm_up = round(2 * warm_up.count)?;
+    }
+    round(match length {
+        Length::Count(count) => count,
+        Length::Time(time) => (warm_up.rate() * time.as_secs_f64()).ceil() as u64,
+    })
+}
+
+/// Runs `job` against a process that calls [`follow`].
+pub fn lead(duplex: &mut impl Duplex, job: Job, length: Length) -> Result<Measurement> {
+    let measurement = measure(length, |count| {
+        send_number(duplex, count)?;
+        with_best_pattern(Leading { duplex, job, count })
+    })?;
+    send_number(duplex, 0)?;
+    Ok(measurement)
+}
+
+/// Answers [`lead`] until it is done.
+pub fn follow(duplex: &mut impl Duplex, job: Job) -> Result<()> {
+    loop {
+        match recv_number(duplex)? {
+            0 => return Ok(()),
+            count => with_best_pattern(Following { duplex, job, count })?,
+        }
+    }
+}
+
+/// A whole cache line, so that it leaves a bare ring's messages aligned.
+const NUMBER_SIZE: usize = 64;
+
+fn send_number(duplex: &mut impl Duplex, number: u64) -> Result<()> {
+    duplex.send(NUMBER_SIZE, |bytes| bytes[..8].copy_from_slice(&number.to_le_bytes()))?;
+    duplex.flush()
+}
+
+fn recv_number(duplex: &mut impl Duplex) -> Result<u64> {
+    let number = duplex.recv(NUMBER_SIZE, |bytes| bytes.first_chunk().copied())?;
+    number.map(u64::from_le_bytes).ok_or_else(|| anyhow::anyhow!("the peer is not a benchmark"))
+}
+
+#[inline(always)]
+fn send(duplex: &mut impl Duplex, pattern: impl Pattern, size: usize, serial: u64) -> Result<()> {
+    duplex.send(
+        size,
+        #[inline(always)]
+        |bytes| pattern.fill(bytes, serial),
+    )
+}
+
+#[inline(always)]
+fn recv(duplex: &mut impl Duplex, pattern: impl Pattern, size: usize, serial: u64) -> Result<()> {
+    let intact = duplex.recv(
+        size,
+        #[inline(always)]
+        |bytes| bytes.len() == size && pattern.check(bytes, serial),
+    )?;
+    ensure!(intact, "a message arrived damaged or out of order");
+    Ok(())
+}
+
+struct Leading<'a, D> {
+    duplex: &'a mut D,
+    job: Job,
+    count: u64,
+}
+
+impl<D: Duplex> Patterned for Leading<'_, D> {
+    type Output = Result<Measurement>;
+
+    #[inline(always)]
+    fn run(self, pattern: impl Pattern) -> Self::Output {
+        let Self { duplex, job: Job { test, size }, count } = self;
+        let mut round_trips = Histogram::new_with_max(60_000_000_000, 3)?;
+        recv_number(duplex)?;
+        let start = Instant::now();
+        if test == Test::Rate {
+            for serial in 0..count {
+                send(duplex, pattern, size, serial)?;
+            }
+            duplex.flush()?;
+            recv_number(duplex)?;
+            return Ok(Measurement { count, elapsed: start.elapsed(), round_trips });
+        }
+        let mut last = None;
+        for serial in 0..=count {
+            if serial < count {
+                send(duplex, pattern, size, serial)?;
+                duplex.flush()?;
+            }
+            // Between one send and the next lies a round trip, and here timing it delays nothing.
+            let now = Instant::now();
+            if let Some(last) = last.replace(now) {
+                round_trips.saturating_record((now - last).as_nanos() as u64);
+            }
+            if serial < count {
+                recv(duplex, pattern, size, !serial)?;
+            }
+        }
+        Ok(Measurement { count, elapsed: start.elapsed(), round_trips })
+    }
+}
+
+struct Following<'a, D> {
+    duplex: &'a mut D,
+    job: Job,
+    count: u64,
+}
+
+impl<D: Duplex> Patterned for Following<'_, D> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run(self, pattern: impl Pattern) -> Self::Output {
+        let Self { duplex, job: Job { test, size }, count } = self;
+        send_number(duplex, count)?;
+        if test == Test::Rate {
+            for serial in 0..count {
+                recv(duplex, pattern, size, serial)?;
+            }
+            return send_number(duplex, count);
+        }
+        for serial in 0..count {
+            recv(duplex, pattern, size, serial)?;
+            send(duplex, pattern, size, !serial)?;
+            duplex.flush()?;
+        }
+        Ok(())
+    }
+}

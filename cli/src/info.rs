@@ -1,0 +1,88 @@
+//! `ringwire info`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use ringwire::mr::Mirror;
+use ringwire::{Backing, Config, Provider};
+use ringwire_cli::show_size;
+use rustix::process::{Resource, getrlimit};
+use serde_json::json;
+
+struct Machine {
+    libfabric: Option<String>,
+    providers: Vec<Provider>,
+    hugepages_total: u64,
+    hugepages_free: u64,
+    ring_backing: Backing,
+    /// In bytes; `None` is unlimited.
+    locked_memory: Option<u64>,
+    advice: Vec<String>,
+}
+
+fn hugepages(count: &str) -> u64 {
+    let text =
+        std::fs::read_to_string(format!("/sys/kernel/mm/hugepages/hugepages-2048kB/{count}"));
+    text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
+}
+
+fn inspect() -> Result<Machine> {
+    let config = Config::default();
+    let version = ringwire::libfabric_version();
+    let providers = ringwire::providers().unwrap_or_default();
+    let ring_backing = Mirror::new(config.ring_size, config.pages)?.0.backing();
+    let locked_memory = getrlimit(Resource::Memlock).current;
+    // Each of a channel's rings is registered in both of its views.
+    let locked_per_channel = 4 * config.ring_size;
+    let lacks = |name| version.is_ok() && !providers.iter().any(|it| it.name == name);
+    let advice = [
+        version.as_ref().err().map(ToString::to_string),
+        lacks("tcp").then(|| "libfabric has no tcp provider; unset FI_PROVIDER, or install a build with one".into()),
+        lacks("verbs").then(|| "verbs:// needs an RDMA device, and its driver (`apt install ibverbs-providers`)".into()),
+        (ring_backing == Backing::Plain)
+            .then(|| "rings get plain pages; reserve hugepages with `sysctl vm.nr_hugepages=256`".into()),
+        locked_memory.filter(|&limit| limit < 16 * locked_per_channel as u64).map(|_| {
+            let each = show_size(locked_per_channel);
+            format!("on verbs:// a default channel locks {each}; raise the limit with `ulimit -l unlimited`")
+        }),
+    ];
+    Ok(Machine {
+        libfabric: version.ok().map(|(major, minor)| format!("{major}.{minor}")),
+        providers,
+        hugepages_total: hugepages("nr_hugepages"),
+        hugepages_free: hugepages("free_hugepages"),
+        ring_backing,
+        locked_memory,
+        advice: advice.into_iter().flatten().collect(),
+    })
+}
+
+pub fn run(json: bool) -> Result<()> {
+    let (machine, mut out) = (inspect()?, io::stdout());
+    let Machine { hugepages_total: total, hugepages_free: free, ring_backing, .. } = machine;
+    if json {
+        let provider = |it: &Provider| json!({ "name": it.name, "domains": it.domains, "addresses": it.addresses });
+        let report = json!({
+            "libfabric": machine.libfabric,
+            "providers": machine.providers.iter().map(provider).collect::<Vec<_>>(),
+            "hugepages": { "reserved": total, "free": free, "ring_backing": ring_backing.to_string() },
+            "locked_memory_limit": machine.locked_memory,
+            "advice": machine.advice,
+        });
+        return Ok(writeln!(out, "{report}")?);
+    }
+    writeln!(out, "libfabric      {}", machine.libfabric.as_deref().unwrap_or("not found"))?;
+    for (index, Provider { name, domains, .. }) in machine.providers.iter().enumerate() {
+        writeln!(
+            out,
+            "{:15}{name} ({})",
+            if index == 0 { "providers" } else { "" },
+            domains.join(", ")
+        )?;
+    }
+    writeln!(out, "hugepages      {free} of {total} reserved are free; rings get {ring_backing}")?;
+    let locked =
+        machine.locked_memory.map_or("unlimited".into(), |limit| show_size(limit as usize));
+    writeln!(out, "locked memory  {locked}")?;
+    machine.advice.iter().try_for_each(|advice| Ok(writeln!(out, "note: {advice}")?))
+}

@@ -1,0 +1,51 @@
+//! The `ringwire` command.
+
+mod info;
+mod pipe;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use ringwire::Address;
+use ringwire_cli::bench;
+
+/// Zero-copy channels over shared memory, TCP and RDMA.
+///
+/// A URL is local://NAME, tcp://HOST:PORT or verbs://HOST:PORT.
+#[derive(Parser)]
+#[command(name = "ringwire", version)]
+enum Command {
+    /// Show what this machine has, and what to do about anything missing
+    Info {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Listen, and write one stream to standard output
+    Recv {
+        /// Where to listen; port 0 picks a free one
+        url: Address,
+    },
+    /// Send standard input to a `ringwire recv`
+    Send {
+        /// Where the receiver listens
+        url: Address,
+    },
+    /// Measure latency and rate between two pinned processes
+    Bench(bench::Options),
+    /// Answer `ringwire bench --connect URL` from another host
+    Serve(bench::ServeOptions),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Info { json } => info::run(json),
+        Command::Recv { url } => pipe::recv(&url),
+        Command::Send { url } => pipe::send(&url),
+        Command::Bench(options) => bench::run(&options),
+        Command::Serve(options) => bench::serve(&options),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("ringwire: {error:#}");
+    ExitCode::FAILURE
+}

@@ -1,0 +1,79 @@
+//! `ringwire send` and `ringwire recv`.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use ringwire::{Address, RecvError, Wait};
+use ringwire_cli::harness::announce;
+
+const CHUNK: usize = 256 << 10;
+
+/// Draws only if standard error is a terminal.
+fn progress(total: Option<u64>) -> Result<ProgressBar> {
+    let (bar, template) = match total {
+        Some(total) => {
+            (ProgressBar::new(total), "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")
+        }
+        None => (ProgressBar::no_length(), "{bytes} {bytes_per_sec}"),
+    };
+    Ok(bar.with_style(ProgressStyle::with_template(template)?))
+}
+
+/// The standard streams' own buffers would cost a copy.
+fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
+pub fn send(url: &Address) -> Result<()> {
+    let mut input = unbuffered(io::stdin())?;
+    let bar = progress(input.metadata().ok().filter(|it| it.is_file()).map(|it| it.len()))?;
+    let (mut sender, _) = ringwire::connect(url)?;
+    let chunk = CHUNK.min(sender.message_size_max());
+    loop {
+        let mut slot = sender.reserve(chunk).context("the stream did not all arrive")?;
+        match input.read(&mut slot) {
+            Ok(0) => break,
+            Ok(len) => {
+                slot.commit_len(len);
+                bar.inc(len as u64);
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => {
+                sender.abort();
+                return Err(error).context("cannot read standard input");
+            }
+        }
+    }
+    // The receiver releases each message once it has written it out.
+    let written = sender.wait_released(sender.committed(), Wait::Forever);
+    written.and_then(|()| sender.close()).context("the stream did not all arrive")?;
+    bar.finish();
+    Ok(())
+}
+
+pub fn recv(url: &Address) -> Result<()> {
+    let mut output = unbuffered(io::stdout())?;
+    let listener = ringwire::listen(url)?;
+    announce(listener.address());
+    let (_, mut receiver) = listener.accept()?;
+    drop(listener);
+    let bar = progress(None)?;
+    loop {
+        let message = match receiver.recv() {
+            Err(RecvError::Ended) => break,
+            message => message
+                .with_context(|| format!("the stream broke off after {} bytes", bar.position()))?,
+        };
+        if let Err(error) = output.write_all(&message) {
+            // Releasing it would tell the sender that it had been written.
+            std::mem::forget(message);
+            return Err(error).context("cannot write to standard output");
+        }
+        bar.inc(message.len() as u64);
+    }
+    bar.finish();
+    Ok(())
+}
