@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::ValueEnum;
-use ringwire_cli::bench::{Link, Target};
+use ringwire_cli::bench::{Link, Mode, Target};
 use ringwire_cli::harness::{self, Duplex, Follower, Job, Length, Measurement, Test, cores, pin};
 use ringwire_cli::show_size;
 
@@ -38,7 +38,7 @@ impl Cell {
     }
 
     pub fn run_ringwire(&self, length: Length) -> Result<Measurement> {
-        Target::on(self.link, None)?.measure(self.job, length)
+        Target::on(self.link, None)?.measure(self.job, Mode::Poll, length)
     }
 
     pub fn score(&self, measurement: &Measurement) -> f64 {

@@ -5,6 +5,7 @@
 mod bare_ring;
 mod bare_socket;
 mod cells;
+mod distance;
 mod libfabric;
 
 use std::time::Duration;
@@ -15,6 +16,7 @@ use ringwire_cli::bench::{self, ServeOptions};
 use ringwire_cli::harness::{Job, Length, Test, pin};
 
 use crate::cells::{Cell, Rival};
+use crate::distance::{FAR_NS, cache_line_ns};
 
 #[derive(Parser)]
 enum Command {
@@ -52,7 +54,8 @@ fn main() -> Result<()> {
         }
         Command::Compare { filter, rounds, millis } => {
             println!(
-                "| Cell | ringwire | Beside | Theirs | Ratio (range) |\n|---|---|---|---|---|"
+                "| Cell | Cores | ringwire | Beside | Theirs | Ratio | Pairs |\n|{}",
+                "---|".repeat(7)
             );
             let wanted = |cell: &Cell| filter.iter().all(|word| cell.name().contains(word));
             let length = Length::Time(Duration::from_millis(millis));
@@ -64,34 +67,38 @@ fn main() -> Result<()> {
     }
 }
 
-/// The cores move between near and far by the second, so each ratio is of two neighbouring runs.
+/// The cores move between near and far by the second. So each ratio is of two neighbouring runs,
+/// and counts only if the distance was the same before and after them.
 fn compare(cell: &Cell, rounds: usize, length: Length) -> Result<()> {
     for &rival in cell.rivals {
-        let mut pairs = Vec::new();
+        let mut samples = Vec::new();
         for round in 0..rounds {
+            let line_ns = cache_line_ns()?;
             let run_rival = || rival.lead(cell.job, length).map(|it| cell.score(&it));
             let before = (round % 2 == 0).then(run_rival).transpose()?;
             let ours = cell.score(&cell.run_ringwire(length)?);
-            pairs.push((ours, before.map_or_else(run_rival, Ok)?));
+            let theirs = before.map_or_else(run_rival, Ok)?;
+            if (line_ns < FAR_NS) == (cache_line_ns()? < FAR_NS) {
+                samples.push([line_ns, ours, theirs, ours / theirs]);
+            }
         }
-        let sorted = |value: fn(&(f64, f64)) -> f64| {
-            let mut values: Vec<_> = pairs.iter().map(value).collect();
-            values.sort_by(f64::total_cmp);
-            values
-        };
-        let [ours, theirs, ratios] =
-            [sorted(|it| it.0), sorted(|it| it.1), sorted(|it| it.0 / it.1)];
-        let (middle, last) = (rounds / 2, rounds - 1);
-        println!(
-            "| {} | {} | {} | {} | {:.2} ({:.2} to {:.2}) |",
-            cell.name(),
-            cell.show(ours[middle]),
-            rival.name(),
-            cell.show(theirs[middle]),
-            ratios[middle],
-            ratios[0],
-            ratios[last],
-        );
+        let (near, far): (Vec<_>, _) = samples.iter().partition(|sample| sample[0] < FAR_NS);
+        for (distance, samples) in [("near", near), ("far", far)] {
+            if !samples.is_empty() {
+                let [line_ns, ours, theirs, ratio] = [0, 1, 2, 3].map(|it| median(&samples, it));
+                let (ours, theirs, pairs) = (cell.show(ours), cell.show(theirs), samples.len());
+                let (cell, rival) = (cell.name(), rival.name());
+                println!(
+                    "| {cell} | {distance}, {line_ns:.0} ns | {ours} | {rival} | {theirs} | {ratio:.2} | {pairs} |"
+                );
+            }
+        }
     }
     Ok(())
+}
+
+fn median(samples: &[[f64; 4]], column: usize) -> f64 {
+    let mut values: Vec<_> = samples.iter().map(|sample| sample[column]).collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }

@@ -57,7 +57,10 @@ impl Backoff {
         }
         self.spins = self.spins.wrapping_add(1);
         if !self.spins.is_multiple_of(SPINS_PER_CLOCK_READ) && matches!(CORE.get(), Core::Alone) {
-            std::hint::spin_loop();
+            // A pause is as long as a cache line takes to cross, so the first looks go without.
+            if self.spins > SPINS_PER_CLOCK_READ {
+                std::hint::spin_loop();
+            }
             return true;
         }
         self.consult_clock()

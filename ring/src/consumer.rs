@@ -98,7 +98,7 @@ impl Consumer {
         let arrived = self.arrived;
         if self.unread() < GATHERED as usize && self.pacer.pause() {
             self.refresh();
-            self.pacer.learn(self.arrived > arrived);
+            self.pacer.learn(self.arrived - arrived);
         }
     }
 
@@ -117,12 +117,21 @@ impl Consumer {
     #[inline]
     pub fn release(&mut self, len: usize) {
         assert!(len <= self.unread(), "released more than had arrived");
-        self.ring.storage.note_read(self.taken, len);
-        let taken = self.taken + len as u64;
+        // SAFETY: just checked.
+        unsafe { self.release_to(self.taken + len as u64) }
+    }
+
+    /// # Safety
+    ///
+    /// `taken` is from the last such position to `arrived`.
+    #[inline(always)]
+    pub(crate) unsafe fn release_to(&mut self, taken: u64) {
+        self.ring.storage.note_read(self.taken, (taken - self.taken) as usize);
+        let control = self.ring.storage.control();
         self.taken = taken;
         // Release pairs with the Acquire in `Ring::protect_start`.
-        self.ring.storage.control().release.0.taken.store(taken, Ordering::Release);
-        self.ring.notify(Side::Producer);
+        control.release.0.taken.store(taken, Ordering::Release);
+        self.ring.notify_through(control, Side::Producer);
     }
 
     /// Tells the producer that nothing more will be read, as dropping does.

@@ -6,12 +6,17 @@
 
 /// With this much to do, the next look is far enough away.
 pub(crate) const GATHERED: u64 = 16 << 10;
-const PAUSES: u32 = 40;
+const PAUSES_MIN: u32 = 16;
+const PAUSES_MAX: u32 = 128;
+/// A pause that gathers this much is in a stream heavy enough to be worth a longer one.
+const HEAVY: u64 = 512;
 const SKIPS_MAX: u32 = 256;
 
-/// Stops pausing while that gathers nothing, as when one thread plays both sides.
+/// Pauses longer while the stream is heavy, and stops pausing while that gathers nothing, as when
+/// one thread plays both sides.
 #[derive(Debug, Default)]
 pub(crate) struct Pacer {
+    pauses: u32,
     skips: u32,
     penalty: u32,
 }
@@ -24,13 +29,15 @@ impl Pacer {
             self.skips = self.skips.saturating_sub(1);
             return false;
         }
-        (0..PAUSES).for_each(|_| std::hint::spin_loop());
+        (0..self.pauses.max(PAUSES_MIN)).for_each(|_| std::hint::spin_loop());
         true
     }
 
     #[inline]
-    pub(crate) fn learn(&mut self, gathered_more: bool) {
-        self.penalty = if gathered_more { 0 } else { (2 * self.penalty).clamp(1, SKIPS_MAX) };
+    pub(crate) fn learn(&mut self, gathered: u64) {
+        let pauses = if gathered >= HEAVY { 2 * self.pauses } else { self.pauses / 2 };
+        self.pauses = pauses.clamp(PAUSES_MIN, PAUSES_MAX);
+        self.penalty = if gathered > 0 { 0 } else { (2 * self.penalty).clamp(1, SKIPS_MAX) };
         self.skips = self.penalty;
     }
 }

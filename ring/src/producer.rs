@@ -55,7 +55,12 @@ impl Producer {
     /// Fails if the consumer is gone.
     #[inline]
     pub fn check_open(&self) -> Result<(), SendError> {
-        if self.ring.has_ended(Side::Consumer) { Err(self.why_closed()) } else { Ok(()) }
+        if self.is_open() { Ok(()) } else { Err(self.why_closed()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        !self.ring.has_ended(Side::Consumer)
     }
 
     #[cold]
@@ -98,7 +103,7 @@ impl Producer {
         let room = self.room();
         if room < GATHERED as usize && len < room / 2 && self.pacer.pause() {
             self.refresh();
-            self.pacer.learn(self.room() > room);
+            self.pacer.learn((self.room() - room) as u64);
         }
         Ok(())
     }
@@ -106,15 +111,12 @@ impl Producer {
     /// The [`room`](Self::room), to write in. It holds what an earlier lap left there.
     #[inline]
     pub fn space(&mut self) -> &mut [u8] {
-        // SAFETY: exactly the room.
-        unsafe { self.space_at(0, self.room()) }
+        self.space_at(0, self.room())
     }
 
-    /// # Safety
-    ///
-    /// `offset + len` is at most the room.
-    #[inline(always)]
-    pub(crate) unsafe fn space_at(&mut self, offset: usize, len: usize) -> &mut [u8] {
+    #[inline]
+    pub(crate) fn space_at(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        assert!(offset + len <= self.room());
         // SAFETY: this is the ring's one producer, and the range is below its limit.
         unsafe { self.ring.storage.bytes_mut(self.committed + offset as u64, len) }
     }
@@ -128,12 +130,21 @@ impl Producer {
     #[inline]
     pub fn commit(&mut self, len: usize) -> u64 {
         assert!(len <= self.room(), "committed more than the room in the ring");
-        let committed = self.committed + len as u64;
+        // SAFETY: just checked.
+        unsafe { self.publish(self.committed + len as u64) };
+        self.committed
+    }
+
+    /// # Safety
+    ///
+    /// `committed` is within the room.
+    #[inline(always)]
+    pub(crate) unsafe fn publish(&mut self, committed: u64) {
+        let control = self.ring.storage.control();
         self.committed = committed;
         // Release pairs with the Acquire in `Consumer::refresh`.
-        self.ring.storage.control().committed.0.store(committed, Ordering::Release);
-        self.ring.notify(Side::Consumer);
-        committed
+        control.committed.0.store(committed, Ordering::Release);
+        self.ring.notify_through(control, Side::Consumer);
     }
 
     /// Ends the stream at the committed position. Only the first ending counts.

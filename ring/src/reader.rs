@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::holds::Holds;
-use crate::record::{HEADER, Header, Kind, message_size_max, span};
+use crate::record::{HEADER, Header, Kind, LARGE, message_size_max, span};
 use crate::sync::model_has_failed;
 use crate::{Consumer, Fault, RecvError, Ring, Wait};
 
@@ -41,6 +41,7 @@ impl Reader {
     }
 
     /// The ring.
+    #[inline]
     pub fn ring(&self) -> &Ring {
         self.consumer.ring()
     }
@@ -89,10 +90,14 @@ impl Reader {
         }
         // SAFETY: records start at multiples of eight, and this header has arrived.
         let header = Header(unsafe { self.ring().storage.word(self.position(offset)) });
+        // One comparison checks both kind and length.
+        let len = (header.0 as u32).wrapping_sub(Header::new(Kind::Message, 0).0 as u32) as usize;
+        if len <= self.len_max && span(len) <= unread {
+            return Found::Message(len);
+        }
         match header.len() {
             len if len > self.len_max => Found::Nonsense,
             len if span(len) > unread => Found::Part(span(len)),
-            len if header.is(Kind::Message) => Found::Message(len),
             len if header.is(Kind::Padding) => Found::Padding(len),
             _ => Found::Nonsense,
         }
@@ -104,7 +109,7 @@ impl Reader {
         loop {
             match self.find(0) {
                 Found::Message(len) => {
-                    if looked && self.consumer.unread() > span(len) {
+                    if looked && (self.consumer.unread() > span(len) || len >= LARGE) {
                         self.consumer.gather();
                     }
                     return Ok(len);
@@ -176,7 +181,8 @@ impl Drop for Message<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if !model_has_failed() {
-            self.reader.consumer.release(span(self.len));
+            // SAFETY: the whole record has arrived.
+            unsafe { self.reader.consumer.release_to(self.position()) }
         }
     }
 }

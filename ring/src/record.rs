@@ -3,6 +3,9 @@
 pub(crate) const HEADER: usize = 8;
 const LEN_BITS: u32 = 29;
 
+/// From this size on, a message is worth aligning to cache lines, and is a burst by itself.
+pub(crate) const LARGE: usize = 1024;
+
 /// The largest payload alignment.
 pub const ALIGN_MAX: usize = 4096;
 

@@ -7,7 +7,7 @@ use std::task::Waker;
 use ringwire_mr::{MemoryError, Mirror, Pages, SharedPage};
 
 use crate::signal::{Signal, is_waiting};
-use crate::storage::Storage;
+use crate::storage::{Control, Storage};
 use crate::sync::{AtomicU32, Ordering, Scope, heavy_barrier, register_for_barriers};
 use crate::{Consumer, Fault, Producer};
 
@@ -122,6 +122,12 @@ impl Ring {
         if holds_start < holds_end { holds_start.min(taken) } else { taken }
     }
 
+    /// How far the producer says that it has committed.
+    pub fn committed(&self) -> u64 {
+        // A figure to report: no bytes are read on the strength of it.
+        self.storage.control().committed.0.load(Ordering::Relaxed)
+    }
+
     /// How far the consumer has read, whether or not it still holds messages before that.
     pub fn taken(&self) -> u64 {
         // Pairs with `Consumer::release`.
@@ -168,7 +174,13 @@ impl Ring {
     /// Wakes `side` if it waits. Call it after publishing whatever that side waits for.
     #[inline(always)]
     pub fn notify(&self, side: Side) {
-        if is_waiting(self.flag(side)) {
+        self.notify_through(self.storage.control(), side);
+    }
+
+    /// Spares the hot paths a second load of the pointer.
+    #[inline(always)]
+    pub(crate) fn notify_through(&self, control: &Control, side: Side) {
+        if is_waiting(&control.flags.0.waiting[side as usize]) {
             self.wake(side);
         }
     }

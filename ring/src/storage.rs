@@ -123,6 +123,12 @@ impl Storage {
         self.owner.accesses.read(position, len);
     }
 
+    /// Shows loom a write that begins now.
+    #[inline(always)]
+    pub(crate) fn note_write(&self, position: u64, len: usize) {
+        self.owner.accesses.write(position, len);
+    }
+
     /// # Safety
     ///
     /// `len` is at most the capacity, and the range stays protected while the slice lives.
@@ -138,7 +144,7 @@ impl Storage {
     /// The caller is the producer, and the range lies between `committed` and its limit.
     #[inline(always)]
     pub(crate) unsafe fn bytes_mut(&mut self, position: u64, len: usize) -> &mut [u8] {
-        self.owner.accesses.write(position, len);
+        self.note_write(position, len);
         // SAFETY: the mirror makes the range contiguous, and the consumer keeps off it.
         unsafe { std::slice::from_raw_parts_mut(self.address(position).as_ptr(), len) }
     }

@@ -2,11 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 use std::time::Instant;
 
-use crate::record::{ALIGN_MAX, HEADER, Header, Kind, message_size_max, span};
+use crate::record::{ALIGN_MAX, HEADER, Header, Kind, LARGE, message_size_max, span};
 use crate::wait::thread_driver;
 use crate::{Fault, Producer, Ring, SendError, Wait};
+
+const CACHE_LINE: usize = 64;
 
 /// Writes messages into a ring. Dropping it ends the stream: cleanly, unless by a panic.
 #[derive(Debug)]
@@ -33,16 +36,19 @@ impl Writer {
     }
 
     /// The ring.
+    #[inline]
     pub fn ring(&self) -> &Ring {
         self.producer.ring()
     }
 
     /// The largest message.
+    #[inline]
     pub fn message_size_max(&self) -> usize {
         self.len_max
     }
 
     /// The position after the last committed message.
+    #[inline]
     pub fn committed(&self) -> u64 {
         self.producer.committed()
     }
@@ -78,8 +84,7 @@ impl Writer {
         align: usize,
         wait: Wait,
     ) -> Result<Slot<'_>, SendError> {
-        let offset = self.prepare(0, len, align, wait)?;
-        Ok(Slot { writer: self, offset, len, batch: None })
+        self.slot(None, len, align, wait)
     }
 
     /// Copies `message` into the ring, waiting for room, and returns the position after it.
@@ -111,6 +116,7 @@ impl Writer {
     }
 
     /// Fails if the reader is gone.
+    #[inline]
     pub fn check_open(&self) -> Result<(), SendError> {
         self.producer.check_open()
     }
@@ -121,46 +127,70 @@ impl Writer {
         self.checked = 0;
     }
 
-    /// Makes room for a record after `staged` unpublished bytes, and returns its header's offset.
+    /// Makes room for a record, after the `batch` bytes that are staged if there is one.
     #[inline(always)]
-    fn prepare(
-        &mut self,
-        staged: usize,
+    fn slot<'a>(
+        &'a mut self,
+        batch: Option<&'a mut usize>,
         len: usize,
         align: usize,
         wait: Wait,
-    ) -> Result<usize, SendError> {
+    ) -> Result<Slot<'a>, SendError> {
         if !align.is_power_of_two() || align > ALIGN_MAX {
             return Err(SendError::Alignment(align));
         }
+        let staged = batch.as_deref().copied().unwrap_or(0);
         // The worst padding counts, so that the limit does not depend on the position.
         let overhead = staged + align.saturating_sub(HEADER);
         if len > self.len_max || overhead > self.len_max - len {
             return Err(SendError::TooLarge { len, limit: self.len_max.saturating_sub(overhead) });
         }
-        let payload = self.committed() as usize + staged + HEADER;
-        let padding = if align > HEADER { payload.wrapping_neg() & (align - 1) } else { 0 };
-        let offset = staged + padding;
-        let end = offset + span(len);
-        if self.committed() + end as u64 > self.checked || self.check_open().is_err() {
+        let mut start = self.committed() + staged as u64;
+        if align > HEADER || len >= LARGE {
+            start = self.pad(start, len, align, wait)?;
+        }
+        let end = start + span(len) as u64;
+        if end > self.checked || !self.producer.is_open() {
             self.make_room(end, wait)?;
         }
-        // SAFETY: `end` is within the room, and both ranges are before it.
+        let storage = &self.ring().storage;
+        let record = storage.address(start);
+        storage.note_write(start, span(len));
+        // SAFETY: the record is within the room, and so ours to write.
         unsafe {
-            if padding > 0 {
-                self.producer.space_at(staged, padding).fill(0);
-                self.put_word(staged, Header::new(Kind::Padding, padding - HEADER).0);
-            }
             // Zeroing the tail now, not on commit, avoids a load that waits for the caller's stores.
             if !len.is_multiple_of(8) {
-                self.put_word(end - 8, 0);
+                record.add(span(len) - 8).cast().write(0u64);
             }
+            record.cast().write(Header::new(Kind::Message, len).0.to_le());
         }
-        Ok(offset)
+        Ok(Slot { writer: self, record, end, len, batch })
+    }
+
+    /// Makes room for a record and the padding that aligns it, and returns where it starts.
+    #[inline(never)]
+    fn pad(&mut self, start: u64, len: usize, align: usize, wait: Wait) -> Result<u64, SendError> {
+        let staged = (start - self.committed()) as usize;
+        // A large payload is much quicker to write and read in whole cache lines.
+        let has_slack = staged + len + CACHE_LINE <= self.len_max;
+        let align = if len >= LARGE && has_slack { align.max(CACHE_LINE) } else { align };
+        let padding = (start as usize + HEADER).wrapping_neg() & (align - 1);
+        let end = start + (padding + span(len)) as u64;
+        if end > self.checked {
+            self.make_room(end, wait)?;
+        }
+        if let Some((header, zeroes)) =
+            self.producer.space_at(staged, padding).split_first_chunk_mut()
+        {
+            *header = Header::new(Kind::Padding, zeroes.len()).0.to_le_bytes();
+            zeroes.fill(0);
+        }
+        Ok(start + padding as u64)
     }
 
     #[cold]
-    fn make_room(&mut self, len: usize, wait: Wait) -> Result<(), SendError> {
+    fn make_room(&mut self, end: u64, wait: Wait) -> Result<(), SendError> {
+        let len = (end - self.committed()) as usize;
         // A thread that polls its own worker would otherwise send nothing until the ring is full.
         if wait != Wait::Never
             && let Some(driver) = thread_driver()
@@ -172,15 +202,6 @@ impl Writer {
         self.checked = self.committed() + self.producer.room().min(self.stride.max(len)) as u64;
         Ok(())
     }
-
-    /// # Safety
-    ///
-    /// The eight bytes at `offset` are within the room.
-    #[inline(always)]
-    unsafe fn put_word(&mut self, offset: usize, word: u64) {
-        // SAFETY: the caller's promise.
-        unsafe { self.producer.space_at(offset, 8) }.copy_from_slice(&word.to_le_bytes());
-    }
 }
 
 /// Room for one message, to be written in place. Dropped without a commit, it sends nothing.
@@ -190,26 +211,28 @@ impl Writer {
 #[must_use = "a slot sends nothing until it is committed"]
 pub struct Slot<'a> {
     writer: &'a mut Writer,
-    /// The record at this offset is within the room, which only a commit can shrink.
-    offset: usize,
+    /// The record is within the room, which only a commit can shrink.
+    record: NonNull<u8>,
+    end: u64,
     len: usize,
     batch: Option<&'a mut usize>,
 }
+
+// SAFETY: the pointer stands for a borrow of the writer's room.
+unsafe impl Send for Slot<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Slot<'_> {}
 
 impl Slot<'_> {
     /// Publishes the message, or adds it to its batch, and returns the position after it.
     #[inline(always)]
     pub fn commit(self) -> u64 {
-        // SAFETY: the record is within the room.
-        unsafe { self.writer.put_word(self.offset, Header::new(Kind::Message, self.len).0) };
-        let end = self.offset + span(self.len);
         match self.batch {
-            None => self.writer.producer.commit(end),
-            Some(staged) => {
-                *staged = end;
-                self.writer.committed() + end as u64
-            }
+            // SAFETY: the record is within the room.
+            None => unsafe { self.writer.producer.publish(self.end) },
+            Some(staged) => *staged = (self.end - self.writer.committed()) as usize,
         }
+        self.end
     }
 
     /// Commits only the first `len` bytes.
@@ -222,7 +245,9 @@ impl Slot<'_> {
         assert!(len <= self.len, "committed {len} bytes of a slot of {}", self.len);
         let tail = len..len.next_multiple_of(8).min(self.len);
         self[tail].fill(0);
-        self.len = len;
+        // SAFETY: the record is within the room.
+        unsafe { self.record.cast().write(Header::new(Kind::Message, len).0.to_le()) };
+        self.end -= (span(self.len) - span(len)) as u64;
         self.commit()
     }
 
@@ -238,17 +263,16 @@ impl Deref for Slot<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        let position = self.writer.committed() + (self.offset + HEADER) as u64;
         // SAFETY: the payload is within the room, and the slot has the producer to itself.
-        unsafe { self.writer.ring().storage.bytes(position, self.len) }
+        unsafe { std::slice::from_raw_parts(self.record.add(HEADER).as_ptr(), self.len) }
     }
 }
 
 impl DerefMut for Slot<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the payload is within the room.
-        unsafe { self.writer.producer.space_at(self.offset + HEADER, self.len) }
+        // SAFETY: as in `deref`.
+        unsafe { std::slice::from_raw_parts_mut(self.record.add(HEADER).as_ptr(), self.len) }
     }
 }
 
@@ -275,8 +299,7 @@ impl SendBatch<'_> {
         align: usize,
         wait: Wait,
     ) -> Result<Slot<'_>, SendError> {
-        let offset = self.writer.prepare(self.staged, len, align, wait)?;
-        Ok(Slot { writer: self.writer, offset, len, batch: Some(&mut self.staged) })
+        self.writer.slot(Some(&mut self.staged), len, align, wait)
     }
 
     /// Copies `message` into the batch, and returns the position that it will end at.

@@ -2,7 +2,10 @@
 #![cfg(not(ringwire_loom))]
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -193,5 +196,28 @@ proptest! {
         let whole = reader.ring().taken() == end;
         let expected = if whole { RecvError::Ended } else { Fault::Corrupt.into() };
         prop_assert_eq!(reader.try_recv().unwrap_err(), expected);
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_peer_that_forges_positions_fails_the_ring() {
+    use ringwire_ring::{Consumer, Producer};
+    let forge = |files: &[OwnedFd; 2], offset, position: u64| {
+        let control = File::from(files[1].try_clone().unwrap());
+        control.write_all_at(&position.to_ne_bytes(), offset).unwrap();
+    };
+    for position in [4097, u64::MAX] {
+        // SAFETY: nothing writes the rings' bytes.
+        let (consumer, files) = unsafe { Ring::share::<Consumer>(4096, Pages::Plain) }.unwrap();
+        forge(&files, 0, position);
+        assert_eq!(Reader::new(consumer, 0).recv().unwrap_err(), Fault::Corrupt.into());
+        // SAFETY: as above.
+        let (producer, files) = unsafe { Ring::share::<Producer>(4096, Pages::Plain) }.unwrap();
+        forge(&files, 128, position);
+        let mut writer = Writer::new(producer, 0);
+        let error =
+            std::iter::repeat_with(|| writer.send(&[0; 1000])).take(5).find_map(Result::err);
+        assert_eq!(error, Some(Fault::Corrupt.into()));
     }
 }

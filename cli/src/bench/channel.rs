@@ -2,9 +2,7 @@
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use ringwire::{
-    ActiveEndpoint, Address, Channel, Hints, Listener, Receiver, Request, Sender, Wait, Worker,
-};
+use ringwire::{ActiveEndpoint, Address, Channel, Hints, Receiver, Request, Sender, Wait, Worker};
 
 use crate::harness::{self, Duplex, Job, Length, Measurement, Test, announce, pin};
 
@@ -32,20 +30,39 @@ impl Duplex for Ends {
     }
 }
 
-fn encode(Job { test, size }: Job) -> String {
-    format!("{test:?} {size}")
+/// How a program uses its channels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    /// Each process polls its own worker
+    Poll,
+    /// Each process has the default worker thread, as with `ringwire::connect`
+    Worker,
 }
 
-fn decode(private_data: &[u8]) -> Option<Job> {
-    let (test, size) = str::from_utf8(private_data).ok()?.split_once(' ')?;
-    Some(Job { test: Test::from_str(test, true).ok()?, size: size.parse().ok()? })
+impl Mode {
+    /// The worker that this thread must keep, and the hints that choose it.
+    fn worker(self) -> Result<(Option<Worker>, Hints)> {
+        let worker = (self == Self::Poll).then(Worker::new).transpose()?;
+        let hints = Hints { worker: worker.as_ref().map(Worker::handle), ..Hints::default() };
+        Ok((worker, hints))
+    }
 }
 
-pub(super) fn lead(address: &str, job: Job, length: Length) -> Result<Measurement> {
-    let worker = Worker::new()?;
-    let hints = Hints { worker: Some(worker.handle()), ..Hints::default() };
+fn encode(Job { test, size }: Job, mode: Mode) -> String {
+    format!("{test:?} {size} {mode:?}")
+}
+
+fn decode(private_data: &[u8]) -> Option<(Job, Mode)> {
+    let mut words = str::from_utf8(private_data).ok()?.split(' ');
+    let job =
+        Job { test: Test::from_str(words.next()?, true).ok()?, size: words.next()?.parse().ok()? };
+    Some((job, Mode::from_str(words.next()?, true).ok()?))
+}
+
+pub(super) fn lead(address: &str, job: Job, mode: Mode, length: Length) -> Result<Measurement> {
+    let (_worker, hints) = mode.worker()?;
     let mut ends =
-        Ends::from(ActiveEndpoint::new(address, &hints)?.connect(encode(job).as_bytes())?);
+        Ends::from(ActiveEndpoint::new(address, &hints)?.connect(encode(job, mode).as_bytes())?);
     let measurement = harness::lead(&mut ends, job, length)?;
     ends.0.close()?;
     Ok(measurement)
@@ -67,9 +84,7 @@ pub struct ServeOptions {
 /// Runs `ringwire serve`.
 pub fn serve(options: &ServeOptions) -> Result<()> {
     pin(options.core.unwrap_or(harness::cores()[1]))?;
-    let worker = Worker::new()?;
-    let hints = Hints { worker: Some(worker.handle()), ..Hints::default() };
-    let listener = Listener::bind(&options.url, &hints)?;
+    let listener = ringwire::listen(&options.url)?;
     announce(listener.address());
     if options.once {
         // Its parent connects at once, or has died.
@@ -84,10 +99,14 @@ pub fn serve(options: &ServeOptions) -> Result<()> {
 
 fn follow(request: Request) -> Result<()> {
     let client = request.peer_address().clone();
-    let Some(job) = decode(request.private_data()) else {
+    let Some((job, mode)) = decode(request.private_data()) else {
         request.reject(b"this is `ringwire serve`, for benchmarks")?;
         anyhow::bail!("{client} did not ask for a benchmark");
     };
-    harness::follow(&mut Ends::from(request.accept(&[])?), job)
-        .with_context(|| format!("serving {client}"))
+    let (_worker, hints) = mode.worker()?;
+    let channel = match &hints.worker {
+        Some(worker) => ActiveEndpoint::from_request(request, worker)?.accept(&[]),
+        None => request.accept(&[]),
+    };
+    harness::follow(&mut Ends::from(channel?), job).with_context(|| format!("serving {client}"))
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use ringwire::Address;
 
-pub use self::channel::{ServeOptions, serve};
+pub use self::channel::{Mode, ServeOptions, serve};
 use self::report::Report;
 use crate::harness::{Follower, Job, Length, Measurement, Test, cores, pin};
 use crate::{parse_count, parse_size};
@@ -42,6 +42,9 @@ pub struct Options {
     /// How many messages or round trips [default: about a second's worth]
     #[arg(long, value_name = "N", value_parser = parse_count)]
     count: Option<u64>,
+    /// How both processes use their channel
+    #[arg(long, ignore_case = true, default_value = "poll")]
+    mode: Mode,
     /// The address of this machine to run on [default: loopback; for verbs, the device's]
     #[arg(long, value_name = "ADDR")]
     host: Option<String>,
@@ -93,13 +96,13 @@ impl Target {
     }
 
     /// Runs one cell.
-    pub fn measure(&self, job: Job, length: Length) -> Result<Measurement> {
+    pub fn measure(&self, job: Job, mode: Mode, length: Length) -> Result<Measurement> {
         pin(cores()[0])?;
         match self {
-            Self::Remote(address) => channel::lead(address.as_ref(), job, length),
+            Self::Remote(address) => channel::lead(address.as_ref(), job, mode, length),
             Self::Child(url) => {
                 let follower = Follower::start(&["serve", url, "--once"])?;
-                let measurement = channel::lead(&follower.address, job, length)?;
+                let measurement = channel::lead(&follower.address, job, mode, length)?;
                 follower.finish().map(|()| measurement)
             }
         }
@@ -153,7 +156,7 @@ pub fn run(options: &Options) -> Result<()> {
     for target in &targets {
         for &(test, size) in &jobs {
             let job = Job { test, size };
-            report.add(target.link_name(), job, &target.measure(job, length)?)?;
+            report.add(target.link_name(), job, &target.measure(job, options.mode, length)?)?;
         }
     }
     notes.dedup();

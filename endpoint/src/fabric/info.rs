@@ -52,7 +52,10 @@ impl Info {
             let mut query = Self::blank(library);
             query.ask_for_connection(socket, wanted, order);
             query.ask_for_names(provider, hints.domain.as_deref())?;
-            if let Some(found) = query.search(Some(socket), if listen { sys::FI_SOURCE } else { 0 })
+            let found = query.search(Some(socket), if listen { sys::FI_SOURCE } else { 0 });
+            // tcp answers with the address's interface, whichever was asked for.
+            if let Some(found) =
+                found.filter(|it| hints.domain.as_ref().is_none_or(|name| *name == it.domain()))
             {
                 return Ok(found);
             }

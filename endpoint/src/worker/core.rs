@@ -21,8 +21,10 @@ use crate::Error;
 use crate::fabric::Domains;
 use crate::wire::{Description, Opener};
 
-/// How often to do what needs system calls: read connection events, and cool idle links.
+/// How often a busy worker looks at watched descriptors, and cools idle links.
 const CHORES: Duration = Duration::from_micros(250);
+/// How often it reads connection events that it does not expect.
+const EVENTS: Duration = Duration::from_millis(2);
 
 /// Names a link, and no later one in the same place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,10 +65,14 @@ pub(crate) struct Core {
     mailbox: Arc<Mailbox>,
     mail: Mail,
     hot: VecDeque<usize>,
-    /// Links to step now. Kept for its allocation, as is `mail`.
+    /// Links to step now. Kept for its allocation, as are `mail` and `descriptors`.
     due: Vec<usize>,
+    descriptors: Vec<PollFd<'static>>,
     timers: BinaryHeap<Reverse<(Instant, usize)>>,
+    /// The time of the last poll.
+    now: Instant,
     next_chores: Instant,
+    next_events: Instant,
     next_serial: u64,
     stop_requested: bool,
 }
@@ -80,8 +86,11 @@ impl Core {
             mail: Mail::default(),
             hot: VecDeque::new(),
             due: Vec::new(),
+            descriptors: Vec::new(),
             timers: BinaryHeap::new(),
+            now: Instant::now(),
             next_chores: Instant::now(),
+            next_events: Instant::now(),
             next_serial: 0,
             stop_requested: false,
         }
@@ -125,20 +134,26 @@ impl Core {
 
     /// Returns whether there was work.
     pub(super) fn poll(&mut self, budget: usize) -> bool {
+        let mut worked = self.read_mail();
+        // A message that waits to be sent goes out before the clock is read.
+        for _ in 0..self.hot.len().min(budget.max(1)) {
+            let Some(index) = self.hot.pop_front() else { break };
+            self.links[index].hot = false;
+            worked |= self.step(index, self.now);
+        }
         let now = Instant::now();
+        self.now = now;
         let chores = now >= self.next_chores;
         if chores {
             self.next_chores = now + CHORES;
             self.mailbox.poller.dispatch();
         }
-        let mut worked = self.read_mail();
-        for _ in 0..self.hot.len().min(budget.max(1)) {
-            let Some(index) = self.hot.pop_front() else { break };
-            self.links[index].hot = false;
-            worked |= self.step(index, now);
+        let events = chores && now >= self.next_events;
+        if events {
+            self.next_events = now + EVENTS;
         }
         for domain in self.domains.in_use() {
-            domain.poll(budget, chores, &mut |link| self.due.push(link));
+            domain.poll(budget, events, &mut |link| self.due.push(link));
         }
         while let Some(&Reverse((time, index))) = self.timers.peek().filter(|it| it.0.0 <= now) {
             self.timers.pop();
@@ -162,6 +177,9 @@ impl Core {
     }
 
     fn step_due(&mut self, now: Instant) -> bool {
+        if self.due.is_empty() {
+            return false;
+        }
         let mut due = std::mem::take(&mut self.due);
         due.dedup();
         let worked = due.drain(..).fold(false, |worked, index| worked | self.step(index, now));
@@ -218,17 +236,16 @@ impl Core {
     pub(super) fn park(&mut self, timeout: Option<Duration>) {
         let now = Instant::now();
         // Whatever ends the sleep or prevents it may be a connection event.
-        self.next_chores = now;
+        (self.next_chores, self.next_events) = (now, now);
         if self.cool(now, true) || !self.domains.in_use().all(|domain| domain.may_sleep()) {
             return;
         }
         let queues = self.domains.in_use().flat_map(|domain| domain.descriptors()).flatten();
         let own = [self.mailbox.bell.as_fd(), self.mailbox.poller.descriptor.as_fd()];
-        let mut descriptors: Vec<_> = own
-            .into_iter()
-            .chain(queues)
-            .map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN))
-            .collect();
+        let mut descriptors = recycle(std::mem::take(&mut self.descriptors));
+        descriptors.extend(
+            own.into_iter().chain(queues).map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)),
+        );
         let until_timer = self.deadline().map(|deadline| deadline.saturating_duration_since(now));
         let timeout =
             timeout.into_iter().chain(until_timer).min().and_then(|it| it.try_into().ok());
@@ -237,6 +254,7 @@ impl Core {
             let _ = rustix::event::poll(&mut descriptors, timeout.as_ref());
             self.mailbox.end_park(!descriptors[0].revents().is_empty());
         }
+        self.descriptors = recycle(descriptors);
     }
 
     /// Delivers what has been committed, within each link's linger, and closes everything.
@@ -253,4 +271,10 @@ impl Core {
         self.mailbox.close();
         self.domains = Domains::default();
     }
+}
+
+/// Empties a vector and frees it of its borrows. Collecting in place keeps the allocation.
+fn recycle<'a>(mut descriptors: Vec<PollFd<'_>>) -> Vec<PollFd<'a>> {
+    descriptors.clear();
+    descriptors.into_iter().map(|_| unreachable!("it is empty")).collect()
 }

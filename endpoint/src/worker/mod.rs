@@ -27,7 +27,7 @@ use crate::Error;
 /// A worker that its owner polls. It belongs to the thread that made it.
 ///
 /// Its channels work from any thread, but make progress, and send heartbeats, only while this
-/// thread calls [`poll`](Self::poll) or is in one of ringwire's blocking calls, which poll for it.
+/// thread calls [`poll`](Self::poll) or waits in one of ringwire's blocking calls, which poll for it.
 /// Dropping it delivers what has been committed, within each channel's linger, and fails the
 /// channels that are still open.
 ///

@@ -44,6 +44,7 @@ pub(super) struct Session {
     streams: Option<Streams>,
     view: View,
     pulse: Pulse,
+    peer_progress: u64,
     terms: Terms,
     ending: Ending,
     /// Why the session's end fails whatever has not ended.
@@ -75,12 +76,14 @@ impl Session {
             streams,
             view: View::default(),
             pulse: Pulse::new(terms.config.peer_timeout, terms.their_timeout, now),
+            peer_progress: 0,
             terms,
             ending: Ending::NotBegun,
             fault: Fault::WorkerStopped,
         }
     }
 
+    /// `now` may be stale, which only delays timers; deadlines are set from the clock.
     pub(super) fn step(&mut self, wire: &mut dyn Wire, stopping: bool, now: Instant) -> Step {
         self.try_step(wire, stopping, now).unwrap_or_else(|fault| {
             self.fault = fault;
@@ -100,6 +103,13 @@ impl Session {
         now: Instant,
     ) -> Result<Step, Fault> {
         let mut worked = self.listen(wire)?;
+        if self.streams.is_none() {
+            // Progress on a shared ring is as good a sign of life as a heartbeat.
+            let progress = self.outbound.taken().wrapping_add(self.inbound.committed());
+            if std::mem::replace(&mut self.peer_progress, progress) != progress {
+                self.pulse.heard();
+            }
+        }
         if !self.pulse.tick(now) {
             return Err(Fault::PeerSilent);
         }
@@ -195,7 +205,8 @@ impl Session {
         let abandoned = stopping || self.terms.receipts.sender_dropped.load(Ordering::Acquire);
         match self.ending {
             Ending::NotBegun if abandoned && !streams.outbound_is_over() => {
-                self.ending = Ending::Lingering(now.checked_add(self.terms.config.linger));
+                self.ending =
+                    Ending::Lingering(Instant::now().checked_add(self.terms.config.linger));
             }
             Ending::Lingering(_) if streams.outbound_is_over() => self.ending = Ending::NotBegun,
             Ending::Lingering(Some(deadline)) if now >= deadline => {
@@ -214,7 +225,7 @@ impl Session {
         match self.ending {
             Ending::Leaving(deadline) if now >= deadline => return Err(Fault::WorkerStopped),
             Ending::Leaving(_) => {}
-            _ if leave => self.ending = Ending::Leaving(now + GOODBYE),
+            _ if leave => self.ending = Ending::Leaving(Instant::now() + GOODBYE),
             _ => {}
         }
         Ok(())

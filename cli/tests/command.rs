@@ -1,0 +1,196 @@
+//! The `ringwire` command, run as a user would. Under `scripts/softroce-run` its links are verbs.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, Command, Output, Stdio};
+
+use serde_json::Value;
+
+fn ringwire(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ringwire"));
+    command
+        .args(arguments.split(' '))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    command
+}
+
+fn without_libfabric(arguments: &str) -> Output {
+    ringwire(arguments).env("RINGWIRE_LIBFABRIC", "/nonexistent/libfabric.so").output().unwrap()
+}
+
+fn text(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes).unwrap()
+}
+
+fn json(output: &Output) -> Value {
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// Each link's name, and a URL to listen on.
+fn links(test: &str) -> Vec<(&'static str, String)> {
+    match std::env::var("SOFTROCE_ADDR") {
+        Ok(host) => vec![("verbs", format!("verbs://{host}:0"))],
+        Err(_) => vec![
+            ("local", format!("local://{test}-{}", std::process::id())),
+            ("tcp", "tcp://127.0.0.1:0".into()),
+        ],
+    }
+}
+
+/// A process that is killed when the test ends.
+struct Running(Child);
+
+impl Running {
+    fn start(arguments: &str) -> Self {
+        Self(ringwire(arguments).spawn().unwrap())
+    }
+
+    fn listening(arguments: &str) -> (Self, String) {
+        let mut running = Self::start(arguments);
+        let line =
+            BufReader::new(running.0.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        (running, line.strip_prefix("listening on ").expect(&line).into())
+    }
+
+    fn outcome(&mut self) -> (Option<i32>, String) {
+        let mut said = String::new();
+        self.0.stderr.take().unwrap().read_to_string(&mut said).unwrap();
+        (self.0.wait().unwrap().code(), said)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn a_stream_arrives_whole() {
+    for ((_, url), len) in
+        links("whole").into_iter().flat_map(|link| [(link.clone(), 0), (link, 10_000_019)])
+    {
+        let stream: Vec<_> = (0..len).map(|i: u32| (i % 251) as u8).collect();
+        let (mut recv, url) = Running::listening(&format!("recv {url}"));
+        let mut send = Running::start(&format!("send {url}"));
+        let (mut input, mut received) = (send.0.stdin.take().unwrap(), Vec::new());
+        std::thread::scope(|scope| {
+            let stream = &stream;
+            scope.spawn(move || input.write_all(stream).unwrap());
+            recv.0.stdout.take().unwrap().read_to_end(&mut received).unwrap();
+        });
+        assert!(received == stream);
+        assert_eq!([send.outcome(), recv.outcome()], [(Some(0), "".into()), (Some(0), "".into())]);
+    }
+}
+
+#[test]
+fn recv_fails_if_the_sender_dies_or_cannot_read() {
+    for (_, url) in links("dies") {
+        let (mut recv, address) = Running::listening(&format!("recv {url}"));
+        let mut send = Running::start(&format!("send {address}"));
+        send.0.stdin.as_mut().unwrap().write_all(b"part").unwrap();
+        recv.0.stdout.as_mut().unwrap().read_exact(&mut [0; 4]).unwrap();
+        drop(send);
+        let (code, said) = recv.outcome();
+        assert!(code == Some(1) && said.contains("after 4 bytes"), "{said}");
+
+        let (mut recv, address) = Running::listening(&format!("recv {url}"));
+        let directory = std::fs::File::open("/").unwrap();
+        let send = ringwire(&format!("send {address}")).stdin(directory).output().unwrap();
+        assert!(!send.status.success() && text(&send.stderr).contains("standard input"));
+        let (code, said) = recv.outcome();
+        assert!(code == Some(1) && said.contains("aborted"), "{said}");
+    }
+}
+
+#[test]
+fn send_fails_if_the_receiver_cannot_write() {
+    for (_, url) in links("unwritable") {
+        let (mut recv, url) = Running::listening(&format!("recv {url}"));
+        drop(recv.0.stdout.take());
+        let mut send = Running::start(&format!("send {url}"));
+        send.0.stdin.take().unwrap().write_all(b"lost").unwrap();
+        assert_eq!([send.outcome().0, recv.outcome().0], [Some(1); 2]);
+    }
+}
+
+#[test]
+fn bench_prints_one_json_line() {
+    for (link, url) in links("bench") {
+        let run = |arguments: &str| {
+            json(&ringwire(&format!("bench {arguments} --json")).output().unwrap())
+        };
+        let rate = run(&format!("rate --link {link} --size 1.5k --count 2e3"));
+        assert_eq!(
+            (&rate["size"], &rate["count"], &rate["link"]),
+            (&1536.into(), &2000.into(), &link.into())
+        );
+        let [messages, gigabytes] =
+            ["msgs_per_sec", "gb_per_sec"].map(|key| rate[key].as_f64().unwrap());
+        assert!(messages > 0.0 && (messages * 1536e-9 / gigabytes - 1.0).abs() < 1e-6);
+        let (_serve, url) = Running::listening(&format!("serve {url}"));
+        for mode in ["poll", "worker"] {
+            let latency = run(&format!("latency --connect {url} --mode {mode} --count 100"));
+            let [mean, p50, p99] =
+                ["one_way_ns", "p50_ns", "p99_ns"].map(|key| latency[key].as_f64().unwrap());
+            assert!(mean > 0.0 && 0.0 < p50 && p50 <= p99);
+        }
+    }
+}
+
+#[test]
+fn the_table_has_every_link() {
+    let table = ringwire("bench --size 64 --count 100").output().unwrap();
+    assert!(table.status.success(), "{}", text(&table.stderr));
+    for (link, _) in links("") {
+        assert_eq!(text(&table.stdout).lines().filter(|line| line.starts_with(link)).count(), 2);
+    }
+}
+
+#[test]
+fn info_lists_what_there_is() {
+    let info = json(&ringwire("info --json").output().unwrap());
+    let (link, _) = links("").pop().unwrap();
+    assert!(info["providers"].as_array().unwrap().iter().any(|provider| provider["name"] == link));
+    assert!(info["libfabric"].is_string() && info["hugepages"]["ring_backing"].is_string());
+}
+
+#[test]
+fn local_works_without_libfabric_and_the_rest_says_how_to_get_it() {
+    let table = without_libfabric("bench --size 64 --count 100");
+    assert!(
+        table.status.success()
+            && text(&table.stdout).contains("local")
+            && !text(&table.stdout).contains("tcp")
+    );
+    assert!(json(&without_libfabric("info --json"))["libfabric"].is_null());
+    for said in [
+        table.stderr,
+        without_libfabric("info").stdout,
+        without_libfabric("recv tcp://127.0.0.1:0").stderr,
+    ] {
+        assert!(text(&said).contains("apt install libfabric1"), "{}", text(&said));
+    }
+}
+
+#[test]
+fn bad_arguments_name_the_cause() {
+    for (arguments, cause) in [
+        ("send localhost:7000", "no scheme"),
+        ("send local://nobody-listens-here", "could not connect"),
+        ("bench rate --size lots", "4k"),
+        ("bench rate --count 0", "at least 1"),
+        ("bench rate --size 1G", "limit"),
+    ] {
+        let output = ringwire(arguments).output().unwrap();
+        assert!(
+            !output.status.success() && text(&output.stderr).contains(cause),
+            "{}",
+            text(&output.stderr)
+        );
+    }
+}
