@@ -133,6 +133,10 @@ mod modelled {
     #[derive(Debug)]
     pub(crate) struct Accesses(Vec<UnsafeCell<()>>);
 
+    // SAFETY: the cells hold nothing. They are there for loom to check.
+    #[allow(unsafe_code)]
+    unsafe impl Sync for Accesses {}
+
     impl Accesses {
         pub(crate) fn new(capacity: usize) -> Self {
             Self((0..capacity / 8).map(|_| UnsafeCell::new(())).collect())
