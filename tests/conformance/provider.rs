@@ -83,7 +83,7 @@ fn the_registration_cache_is_off(wire: Wire) {
         [(); 2].map(|()| {
             let start = memory.as_ptr().cast();
             assert_eq!(
-                fi_mr_reg(domain, start, memory.len(), FI_SEND, 0, 0, 0, &mut region, none),
+                fi_mr_reg(domain, start, memory.len(), FI_REMOTE_READ, 0, 0, 0, &mut region, none),
                 0
             );
             (*region).key
