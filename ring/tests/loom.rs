@@ -60,11 +60,11 @@ fn out_of_order_release() {
         let end = writer.committed();
         let releasers =
             releasers.map(|(byte, held)| thread::spawn(move || assert_eq!(*held, [byte; 200])));
-        // It lands on both held messages.
-        if let Err(error) = writer.try_send(&[3; HALF]) {
-            assert_eq!(error, SendError::Full);
-        }
+        // It lands on both held messages. loom tries the most orders for the last thread.
+        let sender = thread::spawn(move || (writer.try_send(&[3; HALF]), writer));
         releasers.into_iter().for_each(|releaser| releaser.join().unwrap());
+        let (sent, writer) = sender.join().unwrap();
+        assert!(matches!(sent, Ok(_) | Err(SendError::Full)));
         assert_eq!(writer.ring().protect_start(), end);
     });
 }

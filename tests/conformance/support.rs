@@ -286,11 +286,15 @@ pub fn payload(serial: usize, len: usize) -> Vec<u8> {
 
 /// Sends numbered messages of 1,000 bytes until both rings stay full, and returns how many.
 pub fn fill(sender: &mut Sender) -> usize {
-    let fits = |serial: &usize| {
-        let slot = sender.reserve_deadline(1000, after_millis(300));
-        slot.map(|mut slot| (slot.copy_from_slice(&payload(*serial, 1000)), slot.commit())).is_ok()
-    };
-    (0..).take_while(fits).count()
+    sender.send(&payload(0, 1000)).unwrap();
+    sender.flush().unwrap();
+    let mut count = 1;
+    while let Ok(mut slot) = sender.reserve_deadline(1000, after_millis(300)) {
+        slot.copy_from_slice(&payload(count, 1000));
+        slot.commit();
+        count += 1;
+    }
+    count
 }
 
 /// Receives what `fill` sent, and returns how many messages came before which error.
