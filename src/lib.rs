@@ -29,7 +29,10 @@
 //! [`ring`] has the rings on their own, with no network.
 
 pub use ringwire_endpoint::*;
-pub use ringwire_mr::{Backing, MemoryError, Pages};
+pub use ringwire_mr::{
+    Access, Backing, Buffer, ClassUsage, FrameError, Frozen, Lender, MemoryError, Pages, Pool,
+    PoolConfig, RegionSpan, Usage,
+};
 pub use ringwire_ring::{
     Fault, Held, Message, Messages, RecvBatch, RecvError, SendBatch, SendError, Slot, Wait,
 };

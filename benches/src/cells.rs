@@ -29,6 +29,25 @@ pub fn all() -> Vec<Cell> {
             cells.push(Cell { link, job: Job { test: Test::Rate, size }, rivals });
         }
     }
+    for (test, size) in
+        [(Test::Pool, 64), (Test::Pool, 64 << 10), (Test::Handoff, 64), (Test::Handoff, 64 << 10)]
+    {
+        cells.push(Cell { link: Link::Local, job: Job { test, size }, rivals: &[Rival::Mimalloc] });
+    }
+    for test in [Test::Read, Test::Write] {
+        cells.push(Cell {
+            link: Link::Tcp,
+            job: Job { test, size: 4 << 10 },
+            rivals: &[Rival::Libfabric],
+        });
+    }
+    for test in [Test::Read, Test::Write, Test::Transfer] {
+        cells.push(Cell {
+            link: Link::Tcp,
+            job: Job { test, size: 1 << 20 },
+            rivals: &[Rival::BareSocket],
+        });
+    }
     cells
 }
 
@@ -48,17 +67,11 @@ impl Cell {
     pub fn show(&self, score: f64) -> String {
         match self.job.test {
             Test::Latency => format!("{score:.0} ns"),
+            Test::Pool | Test::Handoff => format!("{:.1} ns", 1e9 / score),
             _ if self.job.size < 1024 => format!("{:.2} M/s", score / 1e6),
             _ => format!("{:.2} GB/s", score * self.job.size as f64 / 1e9),
         }
     }
-}
-
-/// A contender other than ringwire.
-pub trait Contender: Duplex + Sized {
-    /// Announces an address and waits for the leader.
-    fn accept(job: Job) -> Result<Self>;
-    fn connect(address: &str, job: Job) -> Result<Self>;
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -66,14 +79,36 @@ pub enum Rival {
     BareRing,
     BareSocket,
     Libfabric,
+    Mimalloc,
+}
+
+/// A rival that connects two processes.
+pub trait Contender: Duplex + Sized {
+    /// Announces an address and waits for the leader.
+    fn accept(job: Job) -> Result<Self>;
+    fn connect(address: &str, job: Job) -> Result<Self>;
+
+    /// One that has only messages streams them, in place of any other way of moving bytes.
+    fn lead(&mut self, job: Job, length: Length) -> Result<Measurement> {
+        harness::lead(self, as_messages(job), length)
+    }
+
+    fn follow(&mut self, job: Job) -> Result<()> {
+        harness::follow(self, as_messages(job))
+    }
+}
+
+fn as_messages(job: Job) -> Job {
+    if job.test == Test::Latency { job } else { Job { test: Test::Rate, ..job } }
 }
 
 macro_rules! dispatch {
-    ($rival:expr, $function:ident($($argument:expr),*)) => {
+    ($rival:expr, $function:ident($($argument:expr),*), $alone:expr) => {
         match $rival {
             Rival::BareRing => $function::<BareRing>($($argument),*),
             Rival::BareSocket => $function::<BareSocket>($($argument),*),
             Rival::Libfabric => $function::<Libfabric>($($argument),*),
+            Rival::Mimalloc => $alone,
         }
     };
 }
@@ -84,22 +119,22 @@ impl Rival {
     }
 
     pub fn lead(self, job: Job, length: Length) -> Result<Measurement> {
-        fn lead<C: Contender>(follower: Follower, job: Job, length: Length) -> Result<Measurement> {
+        fn lead<C: Contender>(name: &str, job: Job, length: Length) -> Result<Measurement> {
+            let (test, size) = (format!("{:?}", job.test), job.size.to_string());
+            let follower = Follower::start(&["follow", name, &test, &size])?;
             let mut contender = C::connect(&follower.address, job)?;
-            let measurement = harness::lead(&mut contender, job, length)?;
+            let measurement = contender.lead(job, length)?;
             follower.finish().map(|()| measurement)
         }
         pin(cores()[0])?;
-        let (test, size) = (format!("{:?}", job.test), job.size.to_string());
-        let follower = Follower::start(&["follow", &self.name(), &test, &size])?;
-        dispatch!(self, lead(follower, job, length))
+        dispatch!(self, lead(&self.name(), job, length), crate::allocator::run(job, length))
     }
 
     pub fn follow(self, job: Job) -> Result<()> {
         fn follow<C: Contender>(job: Job) -> Result<()> {
-            harness::follow(&mut C::accept(job)?, job)
+            C::accept(job)?.follow(job)
         }
-        dispatch!(self, follow(job))
+        dispatch!(self, follow(job), anyhow::bail!("{self:?} runs in one process"))
     }
 }
 

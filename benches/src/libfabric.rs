@@ -7,7 +7,8 @@ use std::ffi::{CString, c_void};
 use std::ptr::{self, null_mut};
 
 use anyhow::{Result, ensure};
-use ringwire_cli::harness::{Duplex, Job, announce};
+use ringwire_cli::harness::pipeline::{self, Pipeline};
+use ringwire_cli::harness::{self, Duplex, Job, Length, Measurement, Test, announce};
 use ringwire_mr::{Arena, Memory, Pages};
 use ringwire_sys::*;
 use socket2::SockAddr;
@@ -15,6 +16,7 @@ use socket2::SockAddr;
 use crate::cells::{Contender, spin};
 
 const WINDOW: usize = 64;
+const KEY: u64 = 1;
 
 /// Closes its objects, newest first.
 #[derive(Default)]
@@ -49,7 +51,7 @@ pub struct Libfabric {
     endpoint: *mut fid_ep,
     completions: *mut fid_cq,
     inject_size: usize,
-    /// A window of send buffers, then one of receive buffers.
+    /// A window of send buffers, one of receive buffers, and one that the peer reads and writes.
     buffers: Arena,
     stride: usize,
     /// A stack, so that the buffer that is reused is the one most likely to be in the cache.
@@ -66,7 +68,7 @@ impl Libfabric {
         // SAFETY: the set-up of fi_cm(3), each call on objects that earlier ones opened.
         unsafe {
             let hints = &mut *(library.fi_dupinfo)(ptr::null());
-            hints.caps = FI_MSG;
+            hints.caps = FI_MSG | FI_RMA;
             (*hints.ep_attr).type_ = FI_EP_MSG;
             (*hints.domain_attr).threading = FI_THREAD_DOMAIN;
             (*hints.fabric_attr).prov_name =
@@ -118,12 +120,20 @@ impl Libfabric {
             } as isize)?;
             next_event()?;
             let stride = job.size.max(1).next_multiple_of(64);
+            let buffers = Arena::new(3 * WINDOW * stride, Pages::Best)?;
+            let (exposed, rights) = (
+                buffers.span().as_ptr().byte_add(2 * WINDOW * stride),
+                FI_REMOTE_READ | FI_REMOTE_WRITE,
+            );
+            objects.open(|out| {
+                fi_mr_reg(domain, exposed.cast(), WINDOW * stride, rights, 0, KEY, 0, out, none)
+            })?;
             let this = Self {
                 _objects: objects,
                 endpoint,
                 completions,
                 inject_size: (*(*info).tx_attr).inject_size,
-                buffers: Arena::new(2 * WINDOW * stride, Pages::Best)?,
+                buffers,
                 stride,
                 free: (0..WINDOW).collect(),
                 received: VecDeque::new(),
@@ -171,6 +181,66 @@ impl Contender for Libfabric {
 
     fn connect(port: &str, job: Job) -> Result<Self> {
         Self::open(Some(port), job)
+    }
+
+    fn lead(&mut self, job: Job, length: Length) -> Result<Measurement> {
+        if !matches!(job.test, Test::Read | Test::Write) {
+            return harness::lead(self, job, length);
+        }
+        harness::recv_number(self)?;
+        let measurement = pipeline::run(&mut Accesses { fabric: self, job }, job, length)?;
+        harness::send_number(self, measurement.count).map(|()| measurement)
+    }
+
+    fn follow(&mut self, job: Job) -> Result<()> {
+        if !matches!(job.test, Test::Read | Test::Write) {
+            return harness::follow(self, job);
+        }
+        let exposed =
+            ptr::slice_from_raw_parts_mut(self.buffer(2 * WINDOW).cast(), pipeline::span(job));
+        // SAFETY: the peer starts after the first number, and has finished by the second.
+        unsafe {
+            pipeline::prepare(&mut *exposed, job);
+            harness::send_number(self, 0)?;
+            let count = harness::recv_number(self)?;
+            pipeline::verify(&*exposed, job, count)
+        }
+    }
+}
+
+/// `fi_read` or `fi_write`, one for each operation. A write counts as done once it has left.
+struct Accesses<'a> {
+    fabric: &'a mut Libfabric,
+    job: Job,
+}
+
+impl Pipeline for Accesses<'_> {
+    #[inline(always)]
+    fn begin(&mut self, slot: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let Self { fabric, job: Job { test, size } } = self;
+        fabric.free.retain(|&free| free != slot);
+        let (buffer, offset, context) =
+            (fabric.buffer(slot), (slot * *size) as u64, ptr::without_provenance_mut(slot));
+        // SAFETY: the slot's buffer is idle, and stays so until its completion.
+        check(unsafe {
+            if *test == Test::Read {
+                fi_read(fabric.endpoint, buffer, *size, null_mut(), 0, offset, KEY, context)
+            } else {
+                fill(std::slice::from_raw_parts_mut(buffer.cast(), *size));
+                fi_write(fabric.endpoint, buffer, *size, null_mut(), 0, offset, KEY, context)
+            }
+        })?
+        .map(drop)
+        .ok_or_else(|| anyhow::anyhow!("the provider refused an operation"))
+    }
+
+    #[inline(always)]
+    fn end<T>(&mut self, slot: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        self.fabric.wait_for(|fabric| fabric.free.contains(&slot).then_some(slot))?;
+        // SAFETY: the slot's operation has completed.
+        Ok(read(unsafe {
+            std::slice::from_raw_parts(self.fabric.buffer(slot).cast(), self.job.size)
+        }))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! `cargo run --release -p ringwire-benches -- compare [FILTER]`
 
+mod allocator;
 mod bare_ring;
 mod bare_socket;
 mod cells;

@@ -132,6 +132,10 @@ fn bench_prints_one_json_line() {
         let [messages, gigabytes] =
             ["msgs_per_sec", "gb_per_sec"].map(|key| rate[key].as_f64().unwrap());
         assert!(messages > 0.0 && (messages * 1536e-9 / gigabytes - 1.0).abs() < 1e-6);
+        for test in ["pool", "handoff", "read", "write", "transfer"] {
+            let result = run(&format!("{test} --link {link} --size 100k --count 50"));
+            assert!(result["test"] == test && result["msgs_per_sec"].as_f64().unwrap() > 0.0);
+        }
         let (_serve, url) = Running::listening(&format!("serve {url}"));
         for mode in ["poll", "worker"] {
             let latency = run(&format!("latency --connect {url} --mode {mode} --count 100"));

@@ -4,9 +4,11 @@ use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::task::Waker;
 
 use ringwire_ring::Wait;
 
+use crate::bulk::Desk;
 use crate::channel::Halves;
 use crate::protocol::{Greeting, Verdict};
 use crate::wire::{self, Answer, Description, Opener, Refusal};
@@ -54,13 +56,14 @@ struct OpenLink {
     worker: WorkerHandle,
     id: LinkId,
     description: Description,
+    waker: Waker,
 }
 
 impl OpenLink {
     async fn open(worker: WorkerHandle, opener: Opener) -> Result<Self, Error> {
         // Made on the worker, so that the link is released even if no one waits for the answer.
         let handle = worker.clone();
-        let own = |(id, description)| Self { worker: handle, id, description };
+        let own = |(id, description, waker)| Self { worker: handle, id, description, waker };
         worker.ask(|core, responder| responder.answer(core.open(opener).map(own))).await
     }
 
@@ -144,7 +147,7 @@ impl ActiveEndpoint {
     }
 
     async fn dial(mut self, private_data: &[u8]) -> Result<Channel, Error> {
-        let mut answer = loop {
+        let answer = loop {
             let greeting = self.greeting(private_data)?;
             let Role::Dialing { hints, others } = &mut self.role else {
                 return Err(Error::Setting(
@@ -164,7 +167,7 @@ impl ActiveEndpoint {
         let (theirs, data) = Greeting::decode(&answer.greeting, self.mode())?;
         self.peer_data = data.to_vec();
         self.agree(&theirs);
-        let halves = Halves::join(&self.peer, &self.config, std::mem::take(&mut answer.files))?;
+        let halves = Halves::join(&self.peer, &self.config, &answer.files)?;
         self.establish(halves, answer, &theirs).await
     }
 
@@ -200,12 +203,10 @@ impl ActiveEndpoint {
         theirs: &Greeting,
     ) -> Result<Channel, Error> {
         let Halves { ends, rings } = halves;
-        let receipts = matches!(rings, wire::Rings::Carried(_)).then(Arc::<Receipts>::default);
-        let terms = Terms {
-            config: self.config.clone(),
-            their_timeout: theirs.peer_timeout,
-            receipts: receipts.clone().unwrap_or_default(),
-        };
+        let (receipts, desk) =
+            (Arc::<Receipts>::default(), Arc::new(Desk::new(self.link.waker.clone())));
+        let (config, their_timeout) = (self.config.clone(), theirs.peer_timeout);
+        let terms = Terms { config, their_timeout, receipts: receipts.clone(), desk: desk.clone() };
         let id = self.link.id;
         let attached = self.link.worker.ask(move |core, responder| {
             if let Some(link) = core.link(id) {
@@ -215,7 +216,7 @@ impl ActiveEndpoint {
         attached.await?;
         let [local, peer] = answer.addresses;
         (self.local, self.peer) = (Some(local), peer);
-        Ok(Channel::new(self, ends, receipts))
+        Ok(Channel::new(self, ends, receipts, desk))
     }
 
     /// This side's address, once connected.

@@ -46,6 +46,11 @@ impl Address {
         &self.place
     }
 
+    /// Whether both ends map the same rings.
+    pub(crate) fn is_shared(&self) -> bool {
+        matches!(self.place, Place::Local(_))
+    }
+
     /// The same scheme at another socket address.
     pub(crate) fn at(&self, socket: SocketAddr) -> Self {
         match &self.place {

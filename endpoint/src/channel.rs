@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use ringwire_ring::{Consumer, Fault, Producer, Reader, Ring, Writer};
 
-use crate::address::Place;
+use crate::bulk::Desk;
 use crate::protocol::frame_max;
-use crate::wire::{Rings, Sides};
+use crate::wire::{Rings, Sides, shared};
 use crate::worker::Receipts;
-use crate::{ActiveEndpoint, Address, Config, Error, Receiver, Sender};
+use crate::{ActiveEndpoint, Address, Config, Error, Receiver, Remote, Sender};
 
 /// A connected [`ActiveEndpoint`] with a ring for each direction.
 #[derive(Debug)]
@@ -22,14 +22,20 @@ impl Channel {
     pub(crate) fn new(
         endpoint: ActiveEndpoint,
         mut ends: Ends,
-        receipts: Option<Arc<Receipts>>,
+        receipts: Arc<Receipts>,
+        desk: Arc<Desk>,
     ) -> Self {
         let (producer, consumer) = ends.0.take().expect("the ends are taken once");
         // Shared rings need no slack, but keep it so that the limit is the same on every wire.
         let slack = frame_max(endpoint.config().ring_size);
-        let endpoint = Arc::new(endpoint);
-        let sender = Sender::new(Writer::new(producer, slack), receipts, endpoint.clone());
-        Self { sender, receiver: Receiver::new(Reader::new(consumer, slack), endpoint) }
+        let remote = Remote::new(endpoint, desk);
+        let sender = Sender::new(Writer::new(producer, slack), receipts, remote.clone());
+        Self { sender, receiver: Receiver::new(Reader::new(consumer, slack), remote) }
+    }
+
+    /// Grants, and one-sided reads and writes.
+    pub fn remote(&self) -> &Remote {
+        self.sender.remote()
     }
 
     /// The endpoint: its addresses, capabilities and the peer's private data.
@@ -61,44 +67,31 @@ pub(crate) struct Halves {
     pub(crate) rings: Rings,
 }
 
-#[allow(unsafe_code)]
 impl Halves {
     /// Makes the accepting side's rings, and the files that the peer needs for its own.
     pub(crate) fn create(peer: &Address, config: &Config) -> Result<(Self, Vec<OwnedFd>), Error> {
-        if !matches!(peer.place(), Place::Local(_)) {
+        if !peer.is_shared() {
             return Ok((Self::carried(config)?, Vec::new()));
         }
-        // SAFETY: the files go to one process of this user, which `join` gives the other sides.
-        let ((producer, outbound), (consumer, inbound)) = unsafe {
-            (
-                Ring::share(config.ring_size, config.pages)?,
-                Ring::share(config.ring_size, config.pages)?,
-            )
-        };
+        let pool = config.pool()?;
+        let (producer, outbound) = shared::create(pool.mirror(config.ring_size, config.pages)?)?;
+        let (consumer, inbound) = shared::create(pool.mirror(config.ring_size, config.pages)?)?;
         Ok((Self::shared(producer, consumer), outbound.into_iter().chain(inbound).collect()))
     }
 
     /// Makes the connecting side's rings, from the files that came with the answer.
-    pub(crate) fn join(
-        peer: &Address,
-        config: &Config,
-        files: Vec<OwnedFd>,
-    ) -> Result<Self, Error> {
-        if !matches!(peer.place(), Place::Local(_)) {
+    pub(crate) fn join(peer: &Address, config: &Config, files: &[OwnedFd]) -> Result<Self, Error> {
+        if !peer.is_shared() {
             return Self::carried(config);
         }
         let ([inbound, outbound], []) = files.as_chunks() else {
             return Err(Error::Incompatible("it did not pass its rings".into()));
         };
-        // SAFETY: the files come from a process of this user, which `create` gave the other sides.
+        let pool = config.pool()?;
+        let mirror = |file: &_| pool.attach(file, config.ring_size, config.pages);
         // The producer comes last, since dropping it on an error would end its stream cleanly.
-        let (consumer, producer) = unsafe {
-            (
-                Ring::attach(inbound, config.ring_size, config.pages)?,
-                Ring::attach(outbound, config.ring_size, config.pages)?,
-            )
-        };
-        Ok(Self::shared(producer, consumer))
+        let consumer = shared::join(inbound, mirror)?;
+        Ok(Self::shared(shared::join(outbound, mirror)?, consumer))
     }
 
     fn shared(producer: Producer, consumer: Consumer) -> Self {
@@ -108,8 +101,9 @@ impl Halves {
     }
 
     fn carried(config: &Config) -> Result<Self, Error> {
-        let (producer, outbound) = Ring::private(config.ring_size, config.pages)?;
-        let (inbound, consumer) = Ring::private(config.ring_size, config.pages)?;
+        let pool = config.pool()?;
+        let (producer, outbound) = Ring::private(pool.mirror(config.ring_size, config.pages)?.0)?;
+        let (inbound, consumer) = Ring::private(pool.mirror(config.ring_size, config.pages)?.0)?;
         let rings = Rings::Carried(Sides { outbound, inbound, fault: Fault::WorkerStopped });
         Ok(Self { ends: Ends(Some((producer, consumer))), rings })
     }

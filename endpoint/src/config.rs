@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringwire_mr::{Mirror, Pages};
+use ringwire_mr::{Mirror, Pages, Pool};
 use ringwire_sys as sys;
 
 use crate::{Error, WorkerHandle};
@@ -48,6 +48,12 @@ bitflags::bitflags! {
 impl Capabilities {
     /// What every wire has.
     pub(crate) const MESSAGES: Self = Self::MSG.union(Self::SEND).union(Self::RECV);
+    /// What [`Mode::Rdma`] adds.
+    pub(crate) const ONE_SIDED: Self = Self::RMA
+        .union(Self::READ)
+        .union(Self::WRITE)
+        .union(Self::REMOTE_READ)
+        .union(Self::REMOTE_WRITE);
 }
 
 /// Where and how an endpoint or listener is opened. These are fixed once it is.
@@ -70,7 +76,7 @@ pub struct Hints {
 }
 
 /// A channel's settings. They can change until its connection is completed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// The size of each of the two rings, from 64 KiB to 1 GiB, rounded up to a power of two.
     /// Both sides use the smaller of their two choices. The default of 4 MiB carries messages of
@@ -78,6 +84,9 @@ pub struct Config {
     pub ring_size: usize,
     /// The pages that the rings ask for.
     pub pages: Pages,
+    /// The pool whose budget the rings count against; by default, [`Pool::global`]. Buffers of any
+    /// pool can be used on any channel.
+    pub pool: Option<Pool>,
     /// How long connecting or accepting may take. 10 s by default.
     pub connect_timeout: Duration,
     /// How soon a dead, frozen or cut-off peer is noticed: 10 s by default, at least 50 ms, or
@@ -86,6 +95,9 @@ pub struct Config {
     /// How long a sender that was dropped without [`close`](crate::Sender::close) goes on
     /// delivering, and so how long it can delay the process's exit. 10 s by default.
     pub linger: Duration,
+    /// How long revoking a grant waits for the peer's accesses to finish, before it closes the
+    /// connection to stop them. 5 s by default.
+    pub revoke_timeout: Duration,
 }
 
 impl Default for Config {
@@ -93,6 +105,8 @@ impl Default for Config {
         Self {
             ring_size: 4 << 20,
             pages: Pages::Best,
+            pool: None,
+            revoke_timeout: Duration::from_secs(5),
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Some(Duration::from_secs(10)),
             linger: Duration::from_secs(10),
@@ -103,6 +117,10 @@ impl Default for Config {
 impl Config {
     pub(crate) const RING_SIZE_MIN: usize = 64 << 10;
     pub(crate) const PEER_TIMEOUT_MIN: Duration = Duration::from_millis(50);
+
+    pub(crate) fn pool(&self) -> Result<Pool, Error> {
+        Ok(self.pool.clone().map_or_else(Pool::global, Ok)?)
+    }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let Self { ring_size, peer_timeout, .. } = self;

@@ -1,7 +1,7 @@
 use std::io;
 
 use ringwire_mr::MemoryError;
-use ringwire_ring::Interrupted;
+use ringwire_sync::Interrupted;
 use ringwire_sys::LoadError;
 
 use crate::Address;

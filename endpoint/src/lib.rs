@@ -5,6 +5,7 @@
 
 mod active;
 mod address;
+mod bulk;
 mod channel;
 mod config;
 mod error;
@@ -18,12 +19,15 @@ mod worker;
 
 pub use active::ActiveEndpoint;
 pub use address::Address;
+pub use bulk::{
+    AccessError, Grant, Operation, OperationError, Registered, Remote, RemoteStats, Token, Transfer,
+};
 pub use channel::Channel;
 pub use config::{Capabilities, Config, Hints, Mode};
 pub use error::Error;
 pub use fabric::{Provider, libfabric_version, providers};
 pub use listener::{Listener, Request};
-pub use receiver::{ByteReader, Receiver};
+pub use receiver::{ByteReader, Received, Receiver, RecvIntoError};
 pub use sender::Sender;
 pub use worker::{Parking, Polled, Worker, WorkerConfig, WorkerHandle};
 

@@ -3,16 +3,16 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
-use std::task::{Poll, Wake, Waker};
+use std::sync::Arc;
+use std::task::{Poll, Waker};
 
-use ringwire_ring::Wait;
+use ringwire_sync::{Wait, Wakers};
 
 use crate::protocol::{Greeting, Verdict};
 use crate::wire::{self, Incoming, Knock, Listening};
 use crate::worker::{Watch, block_on};
 use crate::{
-    ActiveEndpoint, Address, Channel, Config, Error, Hints, Receiver, Sender, WorkerHandle, lock,
+    ActiveEndpoint, Address, Channel, Config, Error, Hints, Receiver, Sender, WorkerHandle,
 };
 
 /// Takes connections at an address. Several threads can wait on it at once.
@@ -31,17 +31,7 @@ pub struct Listener {
     config: Config,
     worker: WorkerHandle,
     watch: Watch,
-    waiters: Arc<Waiters>,
-}
-
-#[derive(Default)]
-struct Waiters(Mutex<Vec<Waker>>);
-
-impl Wake for Waiters {
-    fn wake(self: Arc<Self>) {
-        let waiters = std::mem::take(&mut *lock(&self.0));
-        waiters.into_iter().for_each(Waker::wake);
-    }
+    waiters: Arc<Wakers>,
 }
 
 impl Listener {
@@ -55,7 +45,7 @@ impl Listener {
                 listening = wire::listen(address, hints);
             }
         }
-        let (listening, waiters) = (listening?, Arc::<Waiters>::default());
+        let (listening, waiters) = (listening?, Arc::<Wakers>::default());
         let worker = WorkerHandle::or_default(hints.worker.as_ref())?;
         let watch = worker.watch(waiters.clone().into());
         Ok(Self { listening, config: Config::default(), worker, watch, waiters })
@@ -107,10 +97,7 @@ impl Listener {
                 private_data_max: greeting_max.saturating_sub(Greeting::SIZE),
             }));
         }
-        let mut waiters = lock(&self.waiters.0);
-        if !waiters.iter().any(|waiter| waiter.will_wake(waker)) {
-            waiters.push(waker.clone());
-        }
+        self.waiters.register(waker);
         self.watch.arm(descriptor.as_fd())?;
         Poll::Pending
     }

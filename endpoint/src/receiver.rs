@@ -1,12 +1,12 @@
 //! The receiving half of a channel.
 
 use std::io::{self, BufRead, Read};
-use std::sync::Arc;
 use std::time::Instant;
 
+use ringwire_mr::Buffer;
 use ringwire_ring::{Held, Message, Reader, RecvBatch, RecvError, Wait};
 
-use crate::ActiveEndpoint;
+use crate::{ActiveEndpoint, OperationError, Remote, Transfer};
 
 /// Receives messages, each read in place in the ring that the wire wrote to.
 ///
@@ -15,17 +15,57 @@ use crate::ActiveEndpoint;
 #[derive(Debug)]
 pub struct Receiver {
     reader: Reader,
-    endpoint: Arc<ActiveEndpoint>,
+    remote: Remote,
+}
+
+/// Whatever came next.
+#[derive(Debug)]
+pub enum Received<'a> {
+    /// A message in the ring.
+    Message(Message<'a>),
+    /// A message from [`Sender::send_buffers`](crate::Sender::send_buffers).
+    Transfer(Transfer),
+}
+
+/// Why [`Receiver::recv_into`] failed.
+#[derive(Debug, thiserror::Error)]
+pub enum RecvIntoError {
+    /// Nothing was received.
+    #[error("{0}")]
+    Recv(RecvError, Buffer),
+    /// The message does not fit, and stays next.
+    #[error(
+        "the next message has {len} bytes, more than the buffer has room for; pass a larger one"
+    )]
+    TooLarge {
+        /// Its size.
+        len: u64,
+        /// The buffer, unchanged.
+        buffer: Buffer,
+    },
+    /// A transfer began, and failed or has not finished.
+    #[error(transparent)]
+    Transfer(#[from] OperationError<Buffer>),
 }
 
 impl Receiver {
-    pub(crate) fn new(reader: Reader, endpoint: Arc<ActiveEndpoint>) -> Self {
-        Self { reader, endpoint }
+    pub(crate) fn new(reader: Reader, remote: Remote) -> Self {
+        Self { reader, remote }
     }
 
     /// The channel's endpoint.
     pub fn endpoint(&self) -> &ActiveEndpoint {
-        &self.endpoint
+        self.remote.endpoint()
+    }
+
+    /// The channel's grants, and one-sided reads and writes.
+    pub fn remote(&self) -> &Remote {
+        &self.remote
+    }
+
+    /// The ring's index among its pool's regions, if that is of fixed size.
+    pub fn region_index(&self) -> Option<u16> {
+        self.reader.ring().memory().region_index()
     }
 
     /// The first position that is still needed: the start of the oldest held or unread message.
@@ -54,6 +94,40 @@ impl Receiver {
     /// Receives every message that has arrived, and at least one, to be released together.
     pub fn recv_batch(&mut self, wait: Wait) -> Result<RecvBatch<'_>, RecvError> {
         self.reader.recv_batch(wait)
+    }
+
+    /// Receives the next message or large transfer.
+    #[inline]
+    pub fn recv_any(&mut self, wait: Wait) -> Result<Received<'_>, RecvError> {
+        Ok(match self.reader.recv_any(wait)? {
+            (message, false) => Received::Message(message),
+            (descriptor, true) => Received::Transfer(Transfer::new(descriptor, &self.remote)?),
+        })
+    }
+
+    /// Appends the next message to `buffer`: a copy of one in the ring, or a transfer's header and
+    /// then, with no copy, its parts.
+    pub fn recv_into(&mut self, mut buffer: Buffer, wait: Wait) -> Result<Buffer, RecvIntoError> {
+        let (message, is_descriptor) = match self.reader.recv_any(wait) {
+            Ok(next) => next,
+            Err(error) => return Err(RecvIntoError::Recv(error, buffer)),
+        };
+        let len = if is_descriptor { Transfer::whole_len(&message) } else { message.len() as u64 };
+        if len > (buffer.capacity() - buffer.len()) as u64 {
+            // Unreleased, it is received again.
+            std::mem::forget(message);
+            return Err(RecvIntoError::TooLarge { len, buffer });
+        } else if !is_descriptor {
+            buffer.extend_from_slice(&message);
+            return Ok(buffer);
+        }
+        match Transfer::new(message, &self.remote) {
+            Ok(mut transfer) => {
+                buffer.extend_from_slice(transfer.header());
+                Ok(transfer.read_into(buffer).wait(wait)?)
+            }
+            Err(error) => Err(RecvIntoError::Recv(error, buffer)),
+        }
     }
 
     /// Reads the messages as one stream of bytes. Where `wait` runs out, a read fails with

@@ -2,14 +2,15 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use ringwire_mr::Backing;
+use ringwire_mr::{Backing, Frozen};
 use ringwire_ring::{Fault, SendBatch, SendError, Side, Slot, Wait, Writer};
 
-use crate::ActiveEndpoint;
-use crate::worker::Receipts;
+use crate::bulk::{Command, Loan};
+use crate::worker::{Receipt, Receipts};
+use crate::{ActiveEndpoint, Remote};
 
 /// Sends messages, each written once, in place, in the ring that the wire sends from.
 ///
@@ -19,23 +20,29 @@ use crate::worker::Receipts;
 #[derive(Debug)]
 pub struct Sender {
     writer: Writer,
-    /// `None` on a shared ring, where a commit is a delivery. Orderings are as `Receipts` says.
-    receipts: Option<Arc<Receipts>>,
-    endpoint: Arc<ActiveEndpoint>,
+    /// Orderings are as `Receipts` says.
+    receipts: Arc<Receipts>,
+    remote: Remote,
 }
 
 impl Sender {
-    pub(crate) fn new(
-        writer: Writer,
-        receipts: Option<Arc<Receipts>>,
-        endpoint: Arc<ActiveEndpoint>,
-    ) -> Self {
-        Self { writer, receipts, endpoint }
+    pub(crate) fn new(writer: Writer, receipts: Arc<Receipts>, remote: Remote) -> Self {
+        Self { writer, receipts, remote }
     }
 
     /// The channel's endpoint.
     pub fn endpoint(&self) -> &ActiveEndpoint {
-        &self.endpoint
+        self.remote.endpoint()
+    }
+
+    /// The channel's grants, and one-sided reads and writes.
+    pub fn remote(&self) -> &Remote {
+        &self.remote
+    }
+
+    /// The ring's index among its pool's regions, if that is of fixed size.
+    pub fn region_index(&self) -> Option<u16> {
+        self.writer.ring().memory().region_index()
     }
 
     /// The pages that the ring really got.
@@ -104,6 +111,28 @@ impl Sender {
         self.writer.batch()
     }
 
+    /// Sends `header` and `parts` as one message of any size, and returns the position after it.
+    ///
+    /// Only the header goes through the ring. The parts are kept, not copied, until the receiver
+    /// has [fetched](crate::Transfer) them straight into its own buffers, or has passed them over.
+    pub fn send_buffers(
+        &mut self,
+        header: &[u8],
+        parts: &[Frozen],
+        wait: Wait,
+    ) -> Result<u64, SendError> {
+        let loans = parts.iter().map(|part| Loan::offer(part.clone()).ok_or(SendError::Unreadable));
+        let loans = loans.collect::<Result<_, _>>()?;
+        let mut slot = self.writer.reserve_aligned(8 + header.len(), 1, wait)?;
+        let len: u64 = parts.iter().map(|part| part.len() as u64).sum();
+        slot[..8].copy_from_slice(&len.to_le_bytes());
+        slot[8..].copy_from_slice(header);
+        self.receipts.offered.fetch_add(1, Ordering::Relaxed);
+        // First, so that the worker has the parts before the peer can ask for them.
+        self.remote.desk().submit([Command::Offer { position: slot.position(), loans }]);
+        Ok(slot.commit_descriptor())
+    }
+
     /// Waits until every committed message is in the peer's ring. Messages leave without this.
     pub fn flush(&mut self) -> Result<(), SendError> {
         self.wait_delivered(self.committed(), Wait::Forever)
@@ -111,40 +140,37 @@ impl Sender {
 
     /// Waits until the messages up to `position`, as a commit returned it, are in the peer's ring.
     pub fn wait_delivered(&mut self, position: u64, wait: Wait) -> Result<(), SendError> {
-        match self.receipts.clone() {
-            Some(receipts) => {
-                self.ask(&receipts.want_delivered, &receipts.delivered, position, wait)
-            }
-            None => self.writer.check_open().or_else(|error| self.unless_read(position, error)),
+        if self.is_shared() {
+            return self.writer.check_open().or_else(|error| self.unless_read(position, error));
         }
+        self.ask(|receipts| &receipts.delivery, position, wait)
     }
 
     /// Waits until the peer has dropped the messages up to `position`.
     pub fn wait_released(&mut self, position: u64, wait: Wait) -> Result<(), SendError> {
         let position = position.min(self.committed());
-        match self.receipts.clone() {
-            Some(receipts) => self.ask(&receipts.want_released, &receipts.released, position, wait),
-            None => self.writer.wait_for(wait, |released| (released >= position).then_some(())),
+        if self.is_shared() {
+            return self.writer.wait_for(wait, |released| (released >= position).then_some(()));
         }
+        self.ask(|receipts| &receipts.release, position, wait)
     }
 
-    /// Ends the stream, and waits until all of it is in the peer's ring. Fails if the receiver is
-    /// known to have gone without reading it all.
+    /// Ends the stream, and waits until all of it is in the peer's ring and its transfers have been
+    /// fetched. Fails if the receiver is known to have gone without reading it all.
     pub fn close(self) -> Result<(), SendError> {
         self.close_with(Wait::Forever)
     }
 
     /// Like [`close`](Self::close), but waits only as `wait` allows, then lingers as a drop does.
     pub fn close_with(mut self, wait: Wait) -> Result<(), SendError> {
-        let outcome = match &self.receipts {
-            Some(receipts) => {
-                self.writer.finish(Ok(()));
-                self.writer.wait_for(wait, |_| {
-                    receipts.end_delivered.load(Ordering::Acquire).then_some(())
-                })
-            }
-            None => self.writer.check_open(),
+        self.writer.finish(Ok(()));
+        let (receipts, is_shared) = (&self.receipts, self.is_shared());
+        let open = if is_shared { self.writer.check_open() } else { Ok(()) };
+        let is_settled = |_| {
+            let ended = is_shared || receipts.end_delivered.load(Ordering::Acquire);
+            (ended && receipts.offered.load(Ordering::Acquire) == 0).then_some(())
         };
+        let outcome = open.and_then(|()| self.writer.wait_for(wait, is_settled));
         outcome.or_else(|error| self.unless_read(self.committed(), error))
     }
 
@@ -154,18 +180,22 @@ impl Sender {
         self.writer.finish(Err(Fault::Aborted));
     }
 
-    /// Has the peer report when `reached` gets to `position`, and waits for that.
+    /// On a shared ring, a commit is a delivery.
+    fn is_shared(&self) -> bool {
+        self.endpoint().peer_address().is_shared()
+    }
+
+    /// Has the peer report when it gets to `position`, and waits for that.
     fn ask(
         &mut self,
-        want: &AtomicU64,
-        reached: &AtomicU64,
+        which: fn(&Receipts) -> &Receipt,
         position: u64,
         wait: Wait,
     ) -> Result<(), SendError> {
-        let position = position.min(self.committed());
-        let is_reached = || reached.load(Ordering::Acquire) >= position;
+        let (receipt, position) = (which(&self.receipts), position.min(self.committed()));
+        let is_reached = || receipt.reached.load(Ordering::Acquire) >= position;
         if !is_reached() {
-            want.store(position, Ordering::Release);
+            receipt.wanted.store(position, Ordering::Release);
             self.writer.ring().notify(Side::Consumer);
         }
         self.writer.wait_for(wait, |_| is_reached().then_some(()))
@@ -173,9 +203,10 @@ impl Sender {
 
     /// A receiver that read up to `position` before it was dropped has missed nothing.
     fn unless_read(&self, position: u64, error: SendError) -> Result<(), SendError> {
-        let read = match &self.receipts {
-            Some(receipts) => receipts.released.load(Ordering::Acquire),
-            None => self.writer.ring().taken(),
+        let read = if self.is_shared() {
+            self.writer.ring().taken()
+        } else {
+            self.receipts.read.load(Ordering::Acquire)
         };
         if error == SendError::Closed && read >= position.min(self.committed()) {
             Ok(())
@@ -188,7 +219,7 @@ impl Sender {
 impl Drop for Sender {
     fn drop(&mut self) {
         // The writer's own drop then wakes the worker.
-        self.receipts.iter().for_each(|it| it.sender_dropped.store(true, Ordering::Release));
+        self.receipts.sender_dropped.store(true, Ordering::Release);
     }
 }
 

@@ -16,6 +16,31 @@ pub enum MemoryError {
         /// The most that is allowed.
         max: usize,
     },
+    /// The pool has no memory to spare now.
+    #[error(
+        "the pool cannot spare {size} bytes: rings take {rings} and buffers {arenas} of its \
+         {budget}; return buffers, close channels, or raise `PoolConfig::budget` or `fixed`"
+    )]
+    Exhausted {
+        /// What was needed.
+        size: usize,
+        /// The pool's budget.
+        budget: usize,
+        /// What its rings take.
+        rings: usize,
+        /// What its arenas take.
+        arenas: usize,
+    },
+    /// The pool could never supply such a buffer.
+    #[error(
+        "this buffer needs {size} bytes of a pool that has {budget}; raise `PoolConfig::budget` or `fixed`"
+    )]
+    OverBudget {
+        /// The buffer's size, or the 2 MiB in which small ones are made.
+        size: usize,
+        /// All that the pool has for buffers.
+        budget: usize,
+    },
     /// [`Pages::RequireHuge`](crate::Pages::RequireHuge) could not be met.
     #[error(
         "no hugepages for {size} bytes; ask for at least 2 MiB, and reserve pages with \

@@ -1,13 +1,14 @@
 //! Ring memory: one file mapped twice, back to back.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::pages::settle;
+use crate::pool::RingLease;
 use crate::{Backing, HUGEPAGE_SIZE, Memory, MemoryError, Pages, memfd};
 
 /// Prefaulted memory in which byte `i` and byte `i + capacity` are the same byte, so that any range
@@ -17,6 +18,8 @@ pub struct Mirror {
     base: NonNull<u8>,
     capacity: usize,
     backing: Backing,
+    // Declared first, so that the pool stops listing the ring before it is unmapped.
+    pub(crate) lease: Option<RingLease>,
     _addresses: Reservation,
 }
 
@@ -67,7 +70,12 @@ impl Mirror {
         self.backing
     }
 
-    fn round(size: usize) -> Result<usize, MemoryError> {
+    /// Its index among [`Pool::regions`](crate::Pool::regions), if it is from a fixed-size pool.
+    pub fn region_index(&self) -> Option<u16> {
+        self.lease.as_ref()?.index
+    }
+
+    pub(crate) fn round(size: usize) -> Result<usize, MemoryError> {
         if !(1..=Self::CAPACITY_MAX).contains(&size) {
             return Err(MemoryError::Size { size, min: 1, max: Self::CAPACITY_MAX });
         }
@@ -80,6 +88,12 @@ impl Mirror {
         if reserved && (system.f_bsize as usize != HUGEPAGE_SIZE || capacity < HUGEPAGE_SIZE) {
             return Err(MemoryError::Foreign { size: capacity });
         }
+        if reserved {
+            // A fixed mapping that fails leaves a hole among our addresses. This one takes the
+            // hugepages first, or fails harmlessly; they then stay with the file.
+            let trial = memmap2::MmapOptions::new().len(capacity).map_raw(file.as_raw_fd());
+            trial.map_err(MemoryError::os("mmap"))?;
+        }
         let align = capacity.min(HUGEPAGE_SIZE);
         let addresses = Reservation::new(2 * capacity + align)?;
         let start = addresses.start.cast::<u8>();
@@ -88,15 +102,18 @@ impl Mirror {
             let (access, flags) =
                 (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
             // SAFETY: the view lies inside `addresses`, which nothing else uses.
-            unsafe { mm::mmap(view.cast(), capacity, access, flags, file, 0) }
-                .map_err(MemoryError::os("mmap"))?;
+            let mapped = unsafe { mm::mmap(view.cast(), capacity, access, flags, file, 0) };
+            if let Err(cause) = mapped {
+                addresses.release_around(view, capacity);
+                return Err(MemoryError::os("mmap")(cause));
+            }
         }
         let base = NonNull::new(base).expect("mmap never returns page zero");
         // SAFETY: both views were just mapped, writable.
         let backing =
             unsafe { settle(base, 2 * capacity, !reserved && pages.wants_huge(capacity)) }?;
         let backing = pages.accept(if reserved { Backing::Reserved } else { backing }, capacity)?;
-        Ok(Self { base, capacity, backing, _addresses: addresses })
+        Ok(Self { base, capacity, backing, lease: None, _addresses: addresses })
     }
 }
 
@@ -120,6 +137,13 @@ impl Reservation {
         // SAFETY: the kernel picks unused addresses.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags) };
         Ok(Self { start: start.map_err(MemoryError::os("mmap"))?, len })
+    }
+
+    /// Unmaps all but a hole, in which another thread may have mapped something by now.
+    fn release_around(mut self, hole: *mut u8, len: usize) {
+        let before = hole.addr() - self.start.addr();
+        drop(Self { start: hole.wrapping_add(len).cast(), len: self.len - before - len });
+        self.len = before;
     }
 }
 

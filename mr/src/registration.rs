@@ -13,7 +13,7 @@ bitflags::bitflags! {
     pub struct Access: u8 {
         /// The source of this side's sends and writes.
         const LOCAL_READ = 1;
-        /// The destination of this side's receives and reads.
+        /// The destination of this side's receives and reads, and writable by the engine.
         const LOCAL_WRITE = 1 << 1;
         /// A peer may read it.
         const REMOTE_READ = 1 << 2;
@@ -76,7 +76,7 @@ pub trait Registrar {
     ///
     /// # Safety
     ///
-    /// `span` outlives the region.
+    /// `span` outlives every access through the region.
     unsafe fn register(
         &self,
         span: NonNull<[u8]>,
@@ -107,7 +107,7 @@ pub struct Registration<Region> {
     descriptor: *mut c_void,
     window: Option<RemoteWindow>,
     span: NonNull<[u8]>,
-    _memory: Arc<dyn Memory>,
+    _memory: Option<Arc<dyn Memory>>,
 }
 
 impl<Region> Registration<Region> {
@@ -123,15 +123,29 @@ impl<Region> Registration<Region> {
         memory: Arc<dyn Memory>,
         access: Access,
     ) -> Result<Self, R::Error> {
+        // SAFETY: the caller's promise, and `memory` keeps the span.
+        unsafe { Self::of_span(registrar, memory.span(), Some(memory), access) }
+    }
+
+    /// Like [`new`](Self::new), for a span that `memory` or else the caller keeps alive.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`. With no remote right, the span need only outlive the operations that use it.
+    pub unsafe fn of_span<R: Registrar<Region = Region>>(
+        registrar: &R,
+        span: NonNull<[u8]>,
+        memory: Option<Arc<dyn Memory>>,
+        access: Access,
+    ) -> Result<Self, R::Error> {
         let mode = registrar.mode();
         let remote = access.intersects(Access::REMOTE_READ | Access::REMOTE_WRITE);
-        let span = memory.span();
         if !remote && !mode.contains(MrMode::LOCAL) {
             let descriptor = ptr::null_mut();
             return Ok(Self { region: None, descriptor, window: None, span, _memory: memory });
         }
         let requested_key = random_key(registrar.key_size());
-        // SAFETY: the registration holds `memory` until the region has closed.
+        // SAFETY: the caller's promise.
         let region = unsafe { registrar.register(span, access, requested_key) }?;
         if mode.contains(MrMode::ENDPOINT) {
             registrar.bind(&region)?;

@@ -100,3 +100,18 @@ fn only_sealed_memory_of_the_promised_size_is_attached() {
         assert!(matches!(SharedPage::attach(file.as_fd()), Err(MemoryError::Foreign { .. })));
     }
 }
+
+/// With no hugepages reserved, each ring first fails to get them.
+#[test]
+fn making_rings_leaves_other_threads_memory_alone() {
+    let maker = std::thread::spawn(|| {
+        (0..300).for_each(|_| drop(Mirror::new(2 * MIB, Pages::Best).unwrap()))
+    });
+    let mut others = std::collections::VecDeque::new();
+    while !maker.is_finished() {
+        others.push_front(memmap2::MmapMut::map_anon(MIB).unwrap());
+        others.truncate(200);
+        others.iter_mut().step_by(50).for_each(|other| other[0] += 1);
+    }
+    maker.join().unwrap();
+}

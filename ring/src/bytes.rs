@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::marker::PhantomData;
 
-use ringwire_mr::{MemoryError, Pages};
+use ringwire_mr::{MemoryError, Mirror, Pages};
 use zerocopy::{FromBytes, Immutable};
 
 use crate::{Consumer, Producer, Ring};
@@ -50,8 +50,8 @@ impl<T: FromBytes + Immutable> ByteRing<T> {
     /// Makes a ring with room for at least `elements` elements.
     pub fn new(elements: usize) -> Result<Self, MemoryError> {
         const { assert!(size_of::<T>() > 0 && align_of::<T>() <= crate::ALIGN_MAX) };
-        let (producer, consumer) =
-            Ring::private(elements.saturating_mul(size_of::<T>()), Pages::Best)?;
+        let (mirror, _) = Mirror::new(elements.saturating_mul(size_of::<T>()), Pages::Best)?;
+        let (producer, consumer) = Ring::private(mirror)?;
         Ok(Self { producer, consumer, element: PhantomData })
     }
 

@@ -4,9 +4,9 @@
 use std::io::{self, BufRead};
 
 use crate::pacer::{GATHERED, Pacer};
-use crate::sync::Ordering;
 use crate::wait::wait_for;
 use crate::{Fault, RecvError, Ring, Side, Wait};
+use ringwire_sync::Ordering;
 
 /// The reading side of a [`Ring`]. Dropping it fails the producer's next call.
 #[derive(Debug)]
@@ -148,7 +148,7 @@ impl AsRef<Ring> for Consumer {
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        if !crate::sync::model_has_failed() {
+        if !ringwire_sync::model_has_failed() {
             self.close();
         }
     }

@@ -1,6 +1,6 @@
 use std::io::{self, ErrorKind};
 
-use crate::Interrupted;
+use ringwire_sync::Interrupted;
 
 /// Why a stream ended before its sender finished it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,10 +33,19 @@ pub enum Fault {
     /// The worker at one end stopped with the channel still open.
     #[error("a worker stopped, or its process exited, with the channel open; close channels first")]
     WorkerStopped,
+    /// Closing the connection was the only way to revoke a grant.
+    #[error(
+        "the connection was closed to revoke a grant that the peer was still using; connect again, \
+         or raise `Config::revoke_timeout`"
+    )]
+    Revoked,
+    /// The worker could not get what a transfer needs.
+    #[error("the worker ran out of memory or descriptors; check `ulimit -l` and `ulimit -n`")]
+    Resources,
 }
 
 impl Fault {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 9] = [
         Self::Aborted,
         Self::Panicked,
         Self::PeerLost,
@@ -44,6 +53,8 @@ impl Fault {
         Self::Corrupt,
         Self::LingerExpired,
         Self::WorkerStopped,
+        Self::Revoked,
+        Self::Resources,
     ];
 
     /// An ending as peers exchange it: 0 for none yet, 1 for a clean one, else a fault.
@@ -88,6 +99,9 @@ pub enum SendError {
     /// The alignment is not a power of two up to 4096.
     #[error("an alignment of {0} is not a power of two up to 4096")]
     Alignment(usize),
+    /// A buffer is from memory that was lent without the right to send from it.
+    #[error("a buffer's memory may not be sent from; register it with `Access::LOCAL_READ`")]
+    Unreadable,
     /// The receiver was dropped, or this side has finished.
     #[error("the receiver was dropped or the stream has ended; nothing more can be delivered")]
     Closed,
@@ -109,6 +123,9 @@ pub enum RecvError {
     /// The deadline passed first.
     #[error("the deadline passed while waiting for a message; try again or allow longer")]
     TimedOut,
+    /// The next message is a large transfer. It stays next.
+    #[error("the next message is a large transfer; receive it with `recv_any` or `recv_into`")]
+    Transfer,
     /// The clean end: the sender finished, and every message has been received.
     #[error("the sender has finished and every message has been received")]
     Ended,
@@ -146,6 +163,7 @@ impl From<SendError> for io::Error {
             SendError::Full => ErrorKind::WouldBlock,
             SendError::TimedOut => ErrorKind::TimedOut,
             SendError::TooLarge { .. } | SendError::Alignment(_) => ErrorKind::InvalidInput,
+            SendError::Unreadable => ErrorKind::PermissionDenied,
             SendError::Closed => ErrorKind::BrokenPipe,
             SendError::WouldDeadlock => ErrorKind::Deadlock,
             SendError::Failed(_) => ErrorKind::ConnectionAborted,
@@ -159,6 +177,7 @@ impl From<RecvError> for io::Error {
         let kind = match error {
             RecvError::Empty => ErrorKind::WouldBlock,
             RecvError::TimedOut => ErrorKind::TimedOut,
+            RecvError::Transfer => ErrorKind::InvalidData,
             RecvError::Ended => ErrorKind::UnexpectedEof,
             RecvError::WouldDeadlock => ErrorKind::Deadlock,
             RecvError::Failed(_) => ErrorKind::ConnectionAborted,

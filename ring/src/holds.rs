@@ -4,8 +4,8 @@
 //! anything in the ring could be forged by a payload. Whoever changes a bit then moves
 //! `holds_start` up to the first that is still set.
 
-use crate::sync::{AtomicU64, Ordering, fence};
 use crate::{Ring, Side};
+use ringwire_sync::{AtomicU64, Ordering, fence};
 
 const BYTES_PER_WORD: u64 = 64 * 8;
 

@@ -19,7 +19,7 @@
 //! Built with `RUSTFLAGS="--cfg ringwire_loom"`, the same code runs on loom's atomics and loom
 //! checks each access to a ring's bytes, so that you can model your own code on these queues.
 
-mod backoff;
+mod accesses;
 mod bytes;
 mod consumer;
 mod error;
@@ -31,26 +31,24 @@ mod record;
 mod ring;
 mod signal;
 mod storage;
-mod sync;
 mod wait;
 mod writer;
 
-pub use backoff::Backoff;
 pub use bytes::{ByteRing, Filled};
 pub use consumer::Consumer;
 pub use error::{Fault, RecvError, SendError};
 pub use producer::Producer;
 pub use reader::{Held, Message, Messages, Reader, RecvBatch};
 pub use record::{ALIGN_MAX, message_size_max};
-pub use ring::{Owner, Ring, RingFiles, Side};
-pub use wait::{Driver, Interrupted, Wait, set_thread_driver, thread_driver};
+pub use ring::{Owner, Ring, Side};
+pub use ringwire_sync::Wait;
 pub use writer::{SendBatch, Slot, Writer};
 
-use ringwire_mr::{MemoryError, Pages};
+use ringwire_mr::{MemoryError, Mirror, Pages};
 
 /// Makes a ring of messages between two threads. `capacity` is rounded up to a power of two and to
 /// a page, and a message can take up to half of it.
 pub fn records(capacity: usize) -> Result<(Writer, Reader), MemoryError> {
-    let (producer, consumer) = Ring::private(capacity, Pages::Best)?;
+    let (producer, consumer) = Ring::private(Mirror::new(capacity, Pages::Best)?.0)?;
     Ok((Writer::new(producer, 0), Reader::new(consumer, 0)))
 }

@@ -4,9 +4,9 @@
 use std::io;
 
 use crate::pacer::{GATHERED, Pacer};
-use crate::sync::Ordering;
 use crate::wait::wait_for;
 use crate::{Fault, Ring, SendError, Side, Wait};
+use ringwire_sync::Ordering;
 
 /// The writing side of a [`Ring`]. Dropping it ends the stream: cleanly, unless by a panic.
 #[derive(Debug)]
@@ -147,9 +147,14 @@ impl Producer {
         self.ring.notify_through(control, Side::Consumer);
     }
 
-    /// Ends the stream at the committed position. Only the first ending counts.
+    /// Ends the stream at the committed position. Only the first ending counts, and a ring that
+    /// has failed does not end cleanly: the failure may be why its producer stopped.
     pub fn finish(&mut self, ending: Result<(), Fault>) {
-        self.ring.end(Side::Producer, ending);
+        let failure = match self.check_open() {
+            Err(SendError::Failed(fault)) => Some(fault),
+            _ => self.ring.fault(),
+        };
+        self.ring.end(Side::Producer, failure.map_or(ending, Err));
     }
 }
 
@@ -161,7 +166,7 @@ impl AsRef<Ring> for Producer {
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        if !crate::sync::model_has_failed() {
+        if !ringwire_sync::model_has_failed() {
             self.finish(if std::thread::panicking() { Err(Fault::Panicked) } else { Ok(()) });
         }
     }

@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use crate::holds::Holds;
 use crate::record::{HEADER, Header, Kind, LARGE, message_size_max, span};
-use crate::sync::model_has_failed;
 use crate::{Consumer, Fault, RecvError, Ring, Wait};
+use ringwire_sync::model_has_failed;
 
 /// Reads messages from a ring. Dropping it fails the writer's next call.
 #[derive(Debug)]
@@ -24,6 +24,7 @@ pub struct Reader {
 enum Found {
     Message(usize),
     Padding(usize),
+    Descriptor(usize),
     /// A record of this many bytes, not all of which have arrived.
     Part(usize),
     Nonsense,
@@ -74,6 +75,14 @@ impl Reader {
         Ok(Message { reader: self, len })
     }
 
+    /// Receives the next message or descriptor, and says whether it is a descriptor.
+    #[doc(hidden)]
+    #[inline]
+    pub fn recv_any(&mut self, wait: Wait) -> Result<(Message<'_>, bool), RecvError> {
+        let (len, is_descriptor) = self.wait_for_record(wait)?;
+        Ok((Message { reader: self, len }, is_descriptor))
+    }
+
     /// Receives every message that has arrived, and at least one, to be released together.
     pub fn recv_batch(&mut self, wait: Wait) -> Result<RecvBatch<'_>, RecvError> {
         self.consumer.refresh();
@@ -99,12 +108,21 @@ impl Reader {
             len if len > self.len_max => Found::Nonsense,
             len if span(len) > unread => Found::Part(span(len)),
             len if header.is(Kind::Padding) => Found::Padding(len),
+            len if header.is(Kind::Descriptor) => Found::Descriptor(len),
             _ => Found::Nonsense,
         }
     }
 
     #[inline(never)]
     fn wait_for_message(&mut self, wait: Wait) -> Result<usize, RecvError> {
+        match self.wait_for_record(wait)? {
+            (len, false) => Ok(len),
+            (_, true) => Err(RecvError::Transfer),
+        }
+    }
+
+    #[inline(always)]
+    fn wait_for_record(&mut self, wait: Wait) -> Result<(usize, bool), RecvError> {
         let mut looked = false;
         loop {
             match self.find(0) {
@@ -112,8 +130,9 @@ impl Reader {
                     if looked && (self.consumer.unread() > span(len) || len >= LARGE) {
                         self.consumer.gather();
                     }
-                    return Ok(len);
+                    return Ok((len, false));
                 }
+                Found::Descriptor(len) => return Ok((len, true)),
                 Found::Padding(len) => self.consumer.release(span(len)),
                 Found::Part(len) => match self.consumer.wait_for_bytes(len, wait) {
                     Err(RecvError::Ended) if self.consumer.unread() > 0 => break,
@@ -283,7 +302,7 @@ impl<'a> Iterator for Messages<'a> {
                 }
                 Found::Padding(len) => *self.read += span(len),
                 // The reader's next call waits for it, or reports it.
-                Found::Part(_) | Found::Nonsense => return None,
+                Found::Descriptor(_) | Found::Part(_) | Found::Nonsense => return None,
             }
         }
     }

@@ -14,6 +14,8 @@ pub const ALIGN_MAX: usize = 4096;
 pub(crate) enum Kind {
     Message = 1,
     Padding = 2,
+    /// Stands for bytes that travel outside the ring.
+    Descriptor = 3,
 }
 
 /// A record's first eight bytes: length, kind, and a checksum that is zero where none is in use.

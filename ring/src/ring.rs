@@ -1,15 +1,14 @@
 //! What the two sides of a ring have in common.
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Waker;
 
-use ringwire_mr::{MemoryError, Mirror, Pages, SharedPage};
+use ringwire_mr::{MemoryError, Mirror, SharedPage};
 
 use crate::signal::{Signal, is_waiting};
 use crate::storage::{Control, Storage};
-use crate::sync::{AtomicU32, Ordering, Scope, heavy_barrier, register_for_barriers};
 use crate::{Consumer, Fault, Producer};
+use ringwire_sync::{AtomicU32, Ordering, Scope, heavy_barrier, register_for_barriers};
 
 /// One of a ring's two sides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,9 +18,6 @@ pub enum Side {
     /// The side that reads.
     Consumer,
 }
-
-/// The descriptors by which another process attaches to a ring: its bytes, then its control words.
-pub type RingFiles = [OwnedFd; 2];
 
 /// A handle to a ring that owns neither side: it observes, wakes and fails them.
 #[derive(Clone, Debug)]
@@ -39,43 +35,22 @@ struct Local {
 }
 
 impl Ring {
-    /// Makes a ring with both sides in this process. `capacity` is rounded up to a power of two and
-    /// to a page; the limit is 1 GiB.
-    pub fn private(capacity: usize, pages: Pages) -> Result<(Producer, Consumer), MemoryError> {
-        let (mirror, _file) = Mirror::new(capacity, pages)?;
+    /// Makes a ring with both sides in this process.
+    pub fn private(mirror: Mirror) -> Result<(Producer, Consumer), MemoryError> {
         Ok(Self::new(Storage::private(Arc::new(mirror)), Scope::Process)?.sides())
     }
 
-    /// Makes a ring of which this process has side `S` and a peer process the other.
+    /// Takes side `S` of a ring whose other side is in a peer process, which maps the same `mirror`
+    /// and `control` page.
     ///
     /// # Safety
     ///
-    /// Whoever gets the files keeps to the other side. One that does not can change bytes under a
-    /// reference to them, though it can never cause an access out of bounds.
+    /// The page serves this ring alone, and no one else has side `S`. A peer that does not keep to
+    /// its side can change bytes under a reference to them, though it can never cause an access out
+    /// of bounds.
     #[allow(unsafe_code)]
-    pub unsafe fn share<S: Owner>(
-        capacity: usize,
-        pages: Pages,
-    ) -> Result<(S, RingFiles), MemoryError> {
-        let (mirror, bytes) = Mirror::new(capacity, pages)?;
-        let (page, control) = SharedPage::new()?;
-        Ok((S::own(Self::new(Storage::shared(mirror, page), Scope::Machine)?), [bytes, control]))
-    }
-
-    /// Takes side `S` of a ring that a peer process [shared](Self::share).
-    ///
-    /// # Safety
-    ///
-    /// No one else has side `S`, and the peer is trusted as in [`share`](Self::share).
-    #[allow(unsafe_code)]
-    pub unsafe fn attach<S: Owner>(
-        [bytes, control]: &RingFiles,
-        capacity: usize,
-        pages: Pages,
-    ) -> Result<S, MemoryError> {
-        let mirror = Mirror::attach(bytes.as_fd(), capacity, pages)?;
-        let storage = Storage::shared(mirror, SharedPage::attach(control.as_fd())?);
-        Ok(S::own(Self::new(storage, Scope::Machine)?))
+    pub unsafe fn shared<S: Owner>(mirror: Mirror, control: SharedPage) -> Result<S, MemoryError> {
+        Ok(S::own(Self::new(Storage::shared(mirror, control), Scope::Machine)?))
     }
 
     fn new(storage: Storage, scope: Scope) -> Result<Self, MemoryError> {
@@ -120,6 +95,11 @@ impl Ring {
         // Acquire pairs with `Holds::advance`.
         let holds_start = release.holds_start.load(Ordering::Acquire);
         if holds_start < holds_end { holds_start.min(taken) } else { taken }
+    }
+
+    /// Whether the consumer has gone. After that, [`taken`](Self::taken) is final.
+    pub fn consumer_has_ended(&self) -> bool {
+        self.ending(Side::Consumer).is_some()
     }
 
     /// How far the producer says that it has committed.

@@ -3,11 +3,10 @@
 //! A sleeper sets its flag, runs the heavy barrier and looks once more. A publisher stores its
 //! position, runs the light barrier and looks at the flag. One of them must see the other.
 
-use std::sync::PoisonError;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::sync::{AtomicU32, Futex, Mutex, Ordering, light_barrier};
+use ringwire_sync::{AtomicU32, Futex, Mutex, Ordering, light_barrier, lock};
 
 const THREAD: u32 = 1;
 const WAKER: u32 = 2;
@@ -47,13 +46,13 @@ impl Signal {
             self.futex.wake(flag);
         }
         if how & WAKER != 0 {
-            let waker = self.waker.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let waker = lock(&self.waker).clone();
             waker.into_iter().for_each(Waker::wake);
         }
     }
 
     pub(crate) fn set_waker(&self, waker: &Waker) {
-        *self.waker.lock().unwrap_or_else(PoisonError::into_inner) = Some(waker.clone());
+        *lock(&self.waker) = Some(waker.clone());
     }
 
     pub(crate) fn arm_waker(&self, flag: &AtomicU32) {

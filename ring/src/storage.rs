@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use ringwire_mr::{Memory, Mirror, SharedPage};
 
-use crate::sync::{Accesses, AtomicU32, AtomicU64};
+use ringwire_sync::{AtomicU32, AtomicU64};
+
+use crate::accesses::Accesses;
 
 /// Two cache lines, because x86 prefetches them in pairs.
 #[derive(Debug, Default)]

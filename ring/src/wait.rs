@@ -1,80 +1,8 @@
 //! Blocking until the other side of a ring has made progress.
 
-use std::cell::RefCell;
-use std::rc::Rc;
-use std::task::Waker;
-use std::time::{Duration, Instant};
+use ringwire_sync::{Backoff, Interrupted, Wait, thread_driver};
 
-use crate::{Backoff, Ring, Side};
-
-/// How long a call may block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wait {
-    /// Not at all.
-    Never,
-    /// Up to a deadline.
-    Until(Instant),
-    /// For as long as it takes.
-    Forever,
-}
-
-impl Wait {
-    /// Up to `timeout` from now.
-    pub fn timeout(timeout: Duration) -> Self {
-        Instant::now().checked_add(timeout).map_or(Self::Forever, Self::Until)
-    }
-
-    /// The time that is left, `None` if that is unbounded, or why there is none.
-    pub fn remaining(self) -> Result<Option<Duration>, Interrupted> {
-        match self {
-            Self::Never => Err(Interrupted::WouldBlock),
-            Self::Until(deadline) => {
-                let left = deadline.checked_duration_since(Instant::now());
-                left.map(Some).ok_or(Interrupted::TimedOut)
-            }
-            Self::Forever => Ok(None),
-        }
-    }
-}
-
-/// Why a wait ended early.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Interrupted {
-    /// It was not allowed to block.
-    WouldBlock,
-    /// Its deadline passed.
-    TimedOut,
-    /// It was made from inside this thread's [`Driver`].
-    WouldDeadlock,
-}
-
-/// An event loop that must keep running while its thread blocks on a ring.
-pub trait Driver {
-    /// Does the work that is ready, and says whether there was any. Fails if called from inside
-    /// itself.
-    fn drive(&self) -> Result<bool, Interrupted>;
-
-    /// Ends a current or coming [`park`](Self::park).
-    fn waker(&self) -> &Waker;
-
-    /// Sleeps until there is work, the waker is woken or `timeout` has passed.
-    fn park(&self, timeout: Option<Duration>);
-}
-
-thread_local! {
-    static DRIVER: RefCell<Option<Rc<dyn Driver>>> = const { RefCell::new(None) };
-}
-
-/// Has every blocking call on this thread run `driver` while it waits.
-pub fn set_thread_driver(driver: Option<Rc<dyn Driver>>) {
-    // On a thread that is ending, the slot may be gone, and with it any driver.
-    drop(DRIVER.try_with(|slot| slot.replace(driver)));
-}
-
-/// The driver that blocking calls on this thread must run.
-pub fn thread_driver() -> Option<Rc<dyn Driver>> {
-    DRIVER.try_with(|slot| slot.borrow().clone()).ok().flatten()
-}
+use crate::{Ring, Side};
 
 /// Waits as `side` of the ring in `owner` until `ready` returns something.
 #[inline]

@@ -6,8 +6,8 @@ use std::ptr::NonNull;
 use std::time::Instant;
 
 use crate::record::{ALIGN_MAX, HEADER, Header, Kind, LARGE, message_size_max, span};
-use crate::wait::thread_driver;
 use crate::{Fault, Producer, Ring, SendError, Wait};
+use ringwire_sync::thread_driver;
 
 const CACHE_LINE: usize = 64;
 
@@ -248,6 +248,20 @@ impl Slot<'_> {
         // SAFETY: the record is within the room.
         unsafe { self.record.cast().write(Header::new(Kind::Message, len).0.to_le()) };
         self.end -= (span(self.len) - span(len)) as u64;
+        self.commit()
+    }
+
+    /// The position after the message, if all of it is committed.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.end
+    }
+
+    /// Commits it as a descriptor, which only [`Reader::recv_any`](crate::Reader::recv_any) takes.
+    #[doc(hidden)]
+    pub fn commit_descriptor(self) -> u64 {
+        // SAFETY: the record is within the room.
+        unsafe { self.record.cast().write(Header::new(Kind::Descriptor, self.len).0.to_le()) };
         self.commit()
     }
 

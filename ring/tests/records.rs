@@ -4,15 +4,18 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
-use ringwire_mr::Pages;
+use ringwire_mr::{Mirror, Pages, SharedPage};
 use ringwire_ring::{Fault, Held, Reader, RecvError, Ring, SendError, Wait, Writer, records};
+
+fn mirror() -> Mirror {
+    Mirror::new(4096, Pages::Plain).unwrap().0
+}
 
 fn payload(seed: usize, len: usize) -> Vec<u8> {
     (0..len).map(|i| (seed * 31 + i) as u8).collect()
@@ -34,7 +37,7 @@ fn short_empty_and_dropped_reservations() {
 
 #[test]
 fn the_stored_format_is_fixed_and_its_gaps_are_zero() {
-    let (producer, mut consumer) = Ring::private(4096, Pages::Plain).unwrap();
+    let (producer, mut consumer) = Ring::private(mirror()).unwrap();
     let mut writer = Writer::new(producer, 0);
     writer.reserve(200).unwrap().fill(0xff);
     writer.send(b"abc").unwrap();
@@ -179,10 +182,10 @@ proptest! {
 
     #[test]
     fn any_bytes_give_messages_then_an_ending(
-        words in prop::collection::vec((0..40u64, 0..8u64), 0..100),
+        words in prop::collection::vec((0..40u64, prop_oneof![0..3u64, 4..8u64]), 0..100),
         tail in 0..8usize,
     ) {
-        let (mut producer, consumer) = Ring::private(4096, Pages::Plain).unwrap();
+        let (mut producer, consumer) = Ring::private(mirror()).unwrap();
         for (len, kind) in &words {
             producer.write_all(&(kind << 29 | len).to_le_bytes()).unwrap();
         }
@@ -202,19 +205,17 @@ proptest! {
 #[test]
 #[allow(unsafe_code)]
 fn a_peer_that_forges_positions_fails_the_ring() {
-    use ringwire_ring::{Consumer, Producer};
-    let forge = |files: &[OwnedFd; 2], offset, position: u64| {
-        let control = File::from(files[1].try_clone().unwrap());
-        control.write_all_at(&position.to_ne_bytes(), offset).unwrap();
+    let forged = |offset, position: u64| {
+        let (page, file) = SharedPage::new().unwrap();
+        File::from(file).write_all_at(&position.to_ne_bytes(), offset).unwrap();
+        page
     };
     for position in [4097, u64::MAX] {
-        // SAFETY: nothing writes the rings' bytes.
-        let (consumer, files) = unsafe { Ring::share::<Consumer>(4096, Pages::Plain) }.unwrap();
-        forge(&files, 0, position);
+        // SAFETY: no one has the other side.
+        let consumer = unsafe { Ring::shared(mirror(), forged(0, position)) }.unwrap();
         assert_eq!(Reader::new(consumer, 0).recv().unwrap_err(), Fault::Corrupt.into());
         // SAFETY: as above.
-        let (producer, files) = unsafe { Ring::share::<Producer>(4096, Pages::Plain) }.unwrap();
-        forge(&files, 128, position);
+        let producer = unsafe { Ring::shared(mirror(), forged(128, position)) }.unwrap();
         let mut writer = Writer::new(producer, 0);
         let error =
             std::iter::repeat_with(|| writer.send(&[0; 1000])).take(5).find_map(Result::err);

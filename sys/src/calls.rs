@@ -74,6 +74,10 @@ calls! {
         context: *mut c_void) -> isize = msg.send;
     fi_senddata(ep: fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
         target: fi_addr_t, context: *mut c_void) -> isize = msg.senddata;
+    fi_read(ep: fid_ep, buf: *mut c_void, len: usize, desc: *mut c_void, source: fi_addr_t,
+        address: u64, key: u64, context: *mut c_void) -> isize = rma.read;
+    fi_write(ep: fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, target: fi_addr_t,
+        address: u64, key: u64, context: *mut c_void) -> isize = rma.write;
     fi_writedata(ep: fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
         target: fi_addr_t, address: u64, key: u64, context: *mut c_void) -> isize = rma.writedata;
 }

@@ -20,6 +20,7 @@ crate::cases![
     a_wildcard_listener_accepts if Wire::is_verbs,
     strangers_do_not_stop_a_listener if |wire| wire.name == "tcp",
     threads_share_a_listener,
+    a_child_process_keeps_no_socket_open if Wire::has_processes,
 ];
 
 fn private_data_goes_both_ways(wire: Wire) {
@@ -180,11 +181,15 @@ fn a_wildcard_listener_accepts(wire: Wire) {
 fn strangers_do_not_stop_a_listener(wire: Wire) {
     let mut peer = wire.spawn(|host| drop(host.listen().accept().unwrap()));
     let address: ringwire::Address = peer.hear().parse().unwrap();
-    let _strangers = [&b""[..], b"GET / HTTP/1.1\r\n\r\n", &[0xff; 500]].map(|bytes| {
-        let mut stranger = std::net::TcpStream::connect(address.socket_addr().unwrap()).unwrap();
-        stranger.write_all(bytes).unwrap();
-        stranger
-    });
+    // The provider's request, promising private data that never comes.
+    let half_a_request = [&[3, 0, 0, 8][..], &[0; 28]].concat();
+    let _strangers =
+        [&b""[..], &half_a_request, b"GET / HTTP/1.1\r\n\r\n", &[0xff; 500]].map(|bytes| {
+            let mut stranger =
+                std::net::TcpStream::connect(address.socket_addr().unwrap()).unwrap();
+            stranger.write_all(bytes).unwrap();
+            stranger
+        });
     wire.endpoint(&address).connect(&[]).unwrap();
     peer.finish();
 }
@@ -206,4 +211,19 @@ fn threads_share_a_listener(wire: Wire) {
             });
         }
     });
+}
+
+fn a_child_process_keeps_no_socket_open(wire: Wire) {
+    let (peer, _sender, _receiver) = wire.pair(small_rings, |host, sender, _receiver| {
+        let _listener = host.wire.listen();
+        let shell = "for file in /proc/$$/fd/*; do case $file in */[012]) ;; *) readlink $file;; esac; done";
+        let inherited = std::process::Command::new("sh").args(["-c", shell]).output().unwrap().stdout;
+        let tcp = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        for file in String::from_utf8(inherited).unwrap().lines() {
+            let inode = file.strip_prefix("socket:").map(|inode| inode.trim_matches(['[', ']']));
+            let is_connection = inode.is_some_and(|inode| tcp.contains(&format!(" {inode} ")));
+            assert!(!is_connection && (sender.endpoint().mode().is_some() || file.starts_with('/') && !file.contains("memfd")), "{file}");
+        }
+    });
+    peer.finish();
 }

@@ -18,6 +18,7 @@ crate::cases![
     a_killed_peer_is_noticed if Wire::has_processes,
     a_frozen_peer_is_noticed if Wire::has_processes,
     a_frozen_peer_is_waited_for_with_no_timeout if Wire::has_processes,
+    a_thawed_receiver_sees_no_clean_end if Wire::has_processes,
     a_slow_consumer_is_not_taken_for_dead,
 ];
 
@@ -139,7 +140,7 @@ fn a_killed_peer_is_noticed(wire: Wire) {
 fn a_frozen_peer_is_noticed(wire: Wire) {
     let (mut peer, mut sender, mut receiver) = wire.pair(impatient, send_ten_and_stay);
     peer.hear();
-    peer.signal(Signal::STOP);
+    peer.freeze();
     let frozen = Instant::now();
     assert_eq!(drain(&mut receiver), (10, Fault::PeerSilent.into()));
     assert!(
@@ -153,8 +154,7 @@ fn a_frozen_peer_is_waited_for_with_no_timeout(wire: Wire) {
     let (peer, mut sender, mut receiver) = wire.pair(small_rings_and_no_timers, echo);
     sender.send(b"awake").unwrap();
     drop(receiver.recv().unwrap());
-    peer.signal(Signal::STOP);
-    sleep_millis(500);
+    peer.freeze();
     sender.send(b"thawed").unwrap();
     assert_eq!(receiver.recv_deadline(after_millis(500)).unwrap_err(), RecvError::TimedOut);
     peer.signal(Signal::CONT);
@@ -170,5 +170,19 @@ fn a_slow_consumer_is_not_taken_for_dead(wire: Wire) {
     });
     std::thread::sleep(2 * sender.endpoint().config().peer_timeout.unwrap());
     assert_eq!(drain(&mut receiver), (300, RecvError::Ended));
+    peer.finish();
+}
+
+fn a_thawed_receiver_sees_no_clean_end(wire: Wire) {
+    let (mut peer, mut sender, receiver) = wire.pair(impatient, |host, _sender, mut receiver| {
+        host.hear();
+        assert!(matches!(drain(&mut receiver).1, RecvError::Failed(_)));
+    });
+    fill(&mut sender);
+    peer.freeze();
+    assert_eq!(sender.send(&[0; 1000]), Err(Fault::PeerSilent.into()));
+    drop((sender, receiver));
+    peer.signal(Signal::CONT);
+    peer.say("go on");
     peer.finish();
 }

@@ -4,10 +4,12 @@
 
 mod connecting;
 mod endings;
+mod grants;
 mod memory;
 mod messages;
 mod provider;
 mod support;
+mod transfers;
 mod workers;
 
 use libtest_mimic::{Arguments, Trial};
@@ -40,6 +42,8 @@ fn main() {
     let modules = [
         connecting::CASES,
         endings::CASES,
+        grants::CASES,
+        transfers::CASES,
         memory::CASES,
         messages::CASES,
         provider::CASES,

@@ -34,7 +34,7 @@ pub fn inject(sender: &Sender, bytes: Vec<u8>, kind: Option<u64>) {
 }
 
 fn nonsense_from_the_peer_fails_the_channel(wire: Wire) {
-    let arrived_too_much = [[0; 8], [0xff; 8], [0; 8], [0; 8], [0; 8], [0; 8]].concat();
+    let arrived_too_much = [&[0; 8][..], &[0xff; 8], &[0; 40]].concat();
     let nonsense = [
         (vec![0xff; 16], None),
         (vec![0; 16], None),

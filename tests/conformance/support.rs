@@ -10,8 +10,10 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use ringwire::{ActiveEndpoint, Config, Hints, Listener, Mode, Receiver, Sender};
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use ringwire::{ActiveEndpoint, Buffer, Config, Hints, Listener, Mode, Pool, Receiver, Sender};
+use rustix::process::{
+    Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Wire {
@@ -200,6 +202,13 @@ impl Peer {
         kill_process(Pid::from_child(child), signal).unwrap();
     }
 
+    /// Stops it, and waits until every thread of it has stopped.
+    pub fn freeze(&self) {
+        let Runner::Process(child) = &self.runner else { panic!("a thread takes no signals") };
+        self.signal(Signal::STOP);
+        waitpid(Some(Pid::from_child(child)), WaitOptions::UNTRACED).unwrap();
+    }
+
     pub fn wait(&mut self) -> std::process::ExitStatus {
         match &mut self.runner {
             Runner::Process(child) => child.wait().unwrap(),
@@ -318,4 +327,14 @@ pub fn echo(_: &mut Host, mut sender: Sender, mut receiver: Receiver) {
         };
     };
     assert_eq!(end, ringwire::RecvError::Ended);
+}
+
+pub fn empty_buffer(capacity: usize) -> Buffer {
+    Pool::global().unwrap().try_take(capacity).unwrap()
+}
+
+pub fn buffer_of(bytes: &[u8]) -> Buffer {
+    let mut buffer = empty_buffer(bytes.len());
+    buffer.extend_from_slice(bytes);
+    buffer
 }

@@ -4,9 +4,10 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use ringwire::{ActiveEndpoint, Address, Channel, Hints, Receiver, Request, Sender, Wait, Worker};
 
+use super::bulk::{self, Transfers};
 use crate::harness::{self, Duplex, Job, Length, Measurement, Test, announce, pin};
 
-struct Ends(Sender, Receiver);
+pub(super) struct Ends(pub(super) Sender, pub(super) Receiver);
 
 impl From<Channel> for Ends {
     fn from(channel: Channel) -> Self {
@@ -63,7 +64,15 @@ pub(super) fn lead(address: &str, job: Job, mode: Mode, length: Length) -> Resul
     let (_worker, hints) = mode.worker()?;
     let mut ends =
         Ends::from(ActiveEndpoint::new(address, &hints)?.connect(encode(job, mode).as_bytes())?);
-    let measurement = harness::lead(&mut ends, job, length)?;
+    let measurement = match job.test {
+        Test::Read | Test::Write => bulk::access(&mut ends, job, length),
+        Test::Transfer => harness::lead(
+            &mut Transfers::new(&mut ends, job)?,
+            Job { test: Test::Rate, ..job },
+            length,
+        ),
+        _ => harness::lead(&mut ends, job, length),
+    }?;
     ends.0.close()?;
     Ok(measurement)
 }
@@ -108,5 +117,13 @@ fn follow(request: Request) -> Result<()> {
         Some(worker) => ActiveEndpoint::from_request(request, worker)?.accept(&[]),
         None => request.accept(&[]),
     };
-    harness::follow(&mut Ends::from(channel?), job).with_context(|| format!("serving {client}"))
+    let mut ends = Ends::from(channel?);
+    let served = match job.test {
+        Test::Read | Test::Write => bulk::grant(&mut ends, job),
+        Test::Transfer => {
+            harness::follow(&mut Transfers::new(&mut ends, job)?, Job { test: Test::Rate, ..job })
+        }
+        _ => harness::follow(&mut ends, job),
+    };
+    served.with_context(|| format!("serving {client}"))
 }

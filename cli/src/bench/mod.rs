@@ -1,5 +1,6 @@
 //! `ringwire bench` and `ringwire serve`.
 
+mod bulk;
 mod channel;
 mod report;
 
@@ -13,7 +14,7 @@ use ringwire::Address;
 
 pub use self::channel::{Mode, ServeOptions, serve};
 use self::report::Report;
-use crate::harness::{Follower, Job, Length, Measurement, Test, cores, pin};
+use crate::harness::{Follower, Job, Length, Measurement, Test, churn, cores, pin};
 use crate::{parse_count, parse_size};
 
 /// How the two processes are connected.
@@ -99,6 +100,10 @@ impl Target {
     pub fn measure(&self, job: Job, mode: Mode, length: Length) -> Result<Measurement> {
         pin(cores()[0])?;
         match self {
+            _ if matches!(job.test, Test::Pool | Test::Handoff) => {
+                let pool = ringwire::Pool::global()?;
+                churn::run(job, length, || Ok(pool.try_take(job.size)?))
+            }
             Self::Remote(address) => channel::lead(address.as_ref(), job, mode, length),
             Self::Child(url) => {
                 let follower = Follower::start(&["serve", url, "--once"])?;

@@ -1,7 +1,9 @@
 //! Times any way of moving messages. One process leads and another follows; the sender writes every
 //! byte and the receiver checks every byte.
 
+pub mod churn;
 mod pattern;
+pub mod pipeline;
 mod process;
 
 use std::time::{Duration, Instant};
@@ -34,6 +36,16 @@ pub enum Test {
     Latency,
     /// Messages per second in one direction
     Rate,
+    /// Buffers taken from the pool and returned, in one thread
+    Pool,
+    /// Buffers taken in one thread and returned in another
+    Handoff,
+    /// One-sided reads, many in flight
+    Read,
+    /// One-sided writes, many in flight
+    Write,
+    /// Large transfers, from buffer to buffer
+    Transfer,
 }
 
 /// What both processes must know.
@@ -66,6 +78,14 @@ pub struct Measurement {
 }
 
 impl Measurement {
+    /// Times `work`, which does `count` of something.
+    #[inline(always)]
+    pub fn of(count: u64, work: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let start = Instant::now();
+        work()?;
+        Ok(Self { count, elapsed: start.elapsed(), round_trips: Histogram::new(3)? })
+    }
+
     /// Messages per second.
     pub fn rate(&self) -> f64 {
         self.count as f64 / self.elapsed.as_secs_f64()
@@ -122,12 +142,14 @@ pub fn follow(duplex: &mut impl Duplex, job: Job) -> Result<()> {
 /// A whole cache line, so that it leaves a bare ring's messages aligned.
 const NUMBER_SIZE: usize = 64;
 
-fn send_number(duplex: &mut impl Duplex, number: u64) -> Result<()> {
+/// Sends a number that steers the other process.
+pub fn send_number(duplex: &mut impl Duplex, number: u64) -> Result<()> {
     duplex.send(NUMBER_SIZE, |bytes| bytes[..8].copy_from_slice(&number.to_le_bytes()))?;
     duplex.flush()
 }
 
-fn recv_number(duplex: &mut impl Duplex) -> Result<u64> {
+/// Receives what [`send_number`] sent.
+pub fn recv_number(duplex: &mut impl Duplex) -> Result<u64> {
     let number = duplex.recv(NUMBER_SIZE, |bytes| bytes.first_chunk().copied())?;
     number.map(u64::from_le_bytes).ok_or_else(|| anyhow::anyhow!("the peer is not a benchmark"))
 }

@@ -28,7 +28,7 @@ pub fn with_best_pattern<W: Patterned>(work: W) -> W::Output {
 }
 
 #[derive(Clone, Copy)]
-struct Portable;
+pub(super) struct Portable;
 
 impl Pattern for Portable {
     #[inline(always)]

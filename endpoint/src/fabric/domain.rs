@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::rc::Rc;
+use std::task::Waker;
 
 use ringwire_mr::MrMode;
 use ringwire_sys::{self as sys, fi_cq_data_entry, fid, fid_cq, fid_domain};
@@ -14,13 +15,14 @@ use slab::Slab;
 
 use super::events::{Event, Fabric};
 use super::object::Object;
-use super::{Info, cache};
+use super::registry::Registry;
+use super::{Endpoint, Info, cache};
 use crate::Error;
 
-/// Operations that an endpoint can have posted, each in a numbered slot. Half are receives.
-pub(super) const SLOTS: usize = 32;
+/// Operations that an endpoint can have posted, each in a numbered slot.
+pub(super) const SLOTS: usize = Endpoint::TRANSMITS + Endpoint::RECEIVES;
 /// A device's queue must never overflow, and Soft-RoCE's holds 32,767 entries at most.
-const DEVICE_ENDPOINTS_MAX: usize = 1000;
+const DEVICE_ENDPOINTS_MAX: usize = 32_000 / SLOTS;
 const READ_MAX: usize = 64;
 
 /// What the queues said about one endpoint.
@@ -104,31 +106,54 @@ fn identity(info: &Info) -> Identity {
 }
 
 /// Providers in software, whose queues grow as needed and which cache no registrations.
-fn is_software(provider: &str) -> bool {
+pub(super) fn is_software(provider: &str) -> bool {
     matches!(provider, "tcp" | "net")
 }
 
-/// A worker's domains.
-#[derive(Default)]
-pub(crate) struct Domains(Vec<Rc<Domain>>);
+/// A worker's domains, each with the regions that are registered in it.
+pub(crate) struct Domains {
+    all: Vec<(Rc<Registry>, Rc<Domain>)>,
+    worker: Waker,
+}
 
 impl Domains {
-    pub(super) fn find_or_open(&mut self, info: &Info) -> Result<Rc<Domain>, Error> {
+    /// `worker` is woken when there is something to `sweep`.
+    pub(crate) fn new(worker: Waker) -> Self {
+        Self { all: Vec::new(), worker }
+    }
+
+    pub(super) fn find_or_open(
+        &mut self,
+        info: &Info,
+    ) -> Result<(Rc<Registry>, Rc<Domain>), Error> {
         let identity = identity(info);
         let has_room = |domain: &Domain| {
-            is_software(&identity.0) || domain.ports.borrow().all.len() < DEVICE_ENDPOINTS_MAX
+            domain.is_software() || domain.ports.borrow().all.len() < DEVICE_ENDPOINTS_MAX
         };
-        if let Some(domain) = self.0.iter().find(|it| it.identity == identity && has_room(it)) {
-            return Ok(domain.clone());
+        if let Some(found) = self.all.iter().find(|(_, it)| it.identity == identity && has_room(it))
+        {
+            return Ok(found.clone());
         }
-        let domain = Rc::new(Domain::open(info)?);
-        self.0.push(domain.clone());
-        Ok(domain)
+        let opened = (Rc::new(Registry::new(self.worker.clone())), Rc::new(Domain::open(info)?));
+        self.all.push(opened.clone());
+        Ok(opened)
     }
 
     /// Those with an endpoint.
     pub(crate) fn in_use(&self) -> impl Iterator<Item = &Domain> {
-        self.0.iter().map(|domain| &**domain).filter(|domain| !domain.ports.borrow().all.is_empty())
+        self.all
+            .iter()
+            .map(|(_, domain)| &**domain)
+            .filter(|domain| !domain.ports.borrow().all.is_empty())
+    }
+
+    /// Closes the registrations of regions that have gone.
+    pub(crate) fn sweep(&self) {
+        self.all.iter().for_each(|(registry, _)| registry.sweep());
+    }
+
+    pub(crate) fn close(&mut self) {
+        self.all.clear();
     }
 }
 
@@ -166,6 +191,10 @@ impl Domain {
         };
         opened.descriptors().map(drop)?;
         Ok(opened)
+    }
+
+    pub(super) fn is_software(&self) -> bool {
+        is_software(&self.identity.0)
     }
 
     pub(super) fn add_port(&self, endpoint: *mut fid, link: usize) -> Rc<Port> {

@@ -1,5 +1,6 @@
 //! A connected endpoint, and the memory that is registered for it.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
@@ -9,8 +10,10 @@ use std::sync::Arc;
 use ringwire_mr::{Access, Memory, MrMode, Registrar, Registration, RemoteWindow};
 use ringwire_sys::{self as sys, fid_ep, fid_mr};
 
-use super::domain::{Port, SLOTS};
+use super::domain::Port;
 use super::object::{Object, Origin, cm_data_max, socket_address};
+use super::registry::Registry;
+use super::sockets;
 use super::{ConnectionRequest, Domain, Domains, Info, Notice};
 use crate::Error;
 
@@ -55,11 +58,13 @@ pub(crate) struct Endpoint {
     /// Rejecting frees a request that was never accepted, so that comes after the close.
     request: Option<ConnectionRequest>,
     port: Rc<Port>,
+    registry: Rc<Registry>,
     domain: Rc<Domain>,
+    registrations: Cell<u64>,
 }
 
 /// The outcome of posting: whether the provider took the operation, or its error code.
-pub(crate) type Posted = Result<bool, i32>;
+type Posted = Result<bool, i32>;
 
 fn posted(result: isize) -> Posted {
     match -result as i32 {
@@ -70,20 +75,23 @@ fn posted(result: isize) -> Posted {
 }
 
 impl Endpoint {
-    /// Slots below this are for transmitting, and as many from here on for receiving.
-    pub(crate) const DEPTH: usize = SLOTS / 2;
+    /// Slots below this are for transmitting.
+    pub(crate) const TRANSMITS: usize = 32;
+    /// This many slots after those are for receiving.
+    pub(crate) const RECEIVES: usize = 8;
 
     pub(crate) fn open(domains: &mut Domains, info: &mut Info, link: usize) -> Result<Self, Error> {
-        let domain = domains.find_or_open(info)?;
+        let (registry, domain) = domains.find_or_open(info)?;
         let origin = &domain.fabric.origin;
-        info.set_queue_sizes(Self::DEPTH, Self::DEPTH);
+        info.set_queue_sizes(Self::TRANSMITS, Self::RECEIVES);
         // SAFETY: each call gets open objects of one domain.
         let endpoint = unsafe {
             let (parent, none) = (domain.domain.as_ptr(), ptr::null_mut());
             origin.open("fi_endpoint", |out| sys::fi_endpoint(parent, info.as_ptr(), out, none))?
         };
         let port = domain.add_port(endpoint.fid(), link);
-        let this = Self { endpoint, request: None, port, domain };
+        let this =
+            Self { endpoint, request: None, port, registry, domain, registrations: Cell::new(0) };
         let queues = [
             (this.domain.fabric.events.fid(), 0),
             (this.domain.completions.fid(), sys::FI_TRANSMIT | sys::FI_RECV),
@@ -158,6 +166,38 @@ impl Endpoint {
             .map(|get| unsafe { socket_address(|to, len| get(self.raw(), to, len)) })
     }
 
+    /// Keeps a connected tcp socket from the programs that this one starts.
+    pub(crate) fn close_on_exec(&self) {
+        if let ([Some(local), Some(peer)], true) = (self.addresses(), self.domain.is_software()) {
+            sockets::tame(local, Some(peer));
+        }
+    }
+
+    /// How many times it has registered memory.
+    pub(crate) fn registrations(&self) -> u64 {
+        self.registrations.get()
+    }
+
+    /// Whether closing a registration ends the peer's accesses at once, as only a device does.
+    pub(crate) fn can_revoke(&self) -> bool {
+        self.origin().provider == "verbs"
+    }
+
+    /// Part of a region, which is registered if this is its first use in the domain.
+    pub(crate) fn span_in(
+        &self,
+        region: &Arc<ringwire_mr::Region>,
+        bytes: NonNull<[u8]>,
+    ) -> Result<Span, Error> {
+        let needs_descriptor = self.domain.mr_mode.contains(MrMode::LOCAL);
+        let descriptor = if needs_descriptor {
+            self.registry.descriptor(self, region)?
+        } else {
+            ptr::null_mut()
+        };
+        Ok(Span { start: bytes.as_ptr().cast(), len: bytes.len(), descriptor })
+    }
+
     #[inline]
     pub(crate) fn next_notice(&self) -> Option<Notice> {
         self.port.notices.borrow_mut().pop_front()
@@ -227,6 +267,29 @@ impl Endpoint {
             sys::fi_writedata(self.raw(), start, len, descriptor, data, 0, address, key, context)
         })
     }
+
+    /// Writes to the peer's memory, or else reads from it, without telling the peer.
+    ///
+    /// # Safety
+    ///
+    /// As for `send`, or else `receive`.
+    pub(crate) unsafe fn access(
+        &self,
+        slot: usize,
+        local: Span,
+        remote: RemoteWindow,
+        write: bool,
+    ) -> Posted {
+        let (Span { start, len, descriptor }, context) = (local, self.port.context(slot));
+        let RemoteWindow { address, key } = remote;
+        // SAFETY: the caller's promise.
+        posted(unsafe {
+            match write {
+                true => sys::fi_write(self.raw(), start, len, descriptor, 0, address, key, context),
+                false => sys::fi_read(self.raw(), start, len, descriptor, 0, address, key, context),
+            }
+        })
+    }
 }
 
 impl Drop for Endpoint {
@@ -269,6 +332,7 @@ impl Registrar for Endpoint {
                 |out| sys::fi_mr_reg(domain, start, span.len(), access, 0, key, 0, out, none);
             self.origin().open("fi_mr_reg", open)?
         };
+        self.registrations.set(self.registrations.get() + 1);
         Ok(Region { region, _domain: self.domain.clone() })
     }
 

@@ -45,7 +45,7 @@ impl Info {
         let mut wanted = hints.capabilities | Capabilities::MESSAGES;
         let mut order = sys::FI_ORDER_SAS;
         if hints.mode.or(address.mode()) == Some(Mode::Rdma) {
-            wanted |= Capabilities::RMA | Capabilities::WRITE | Capabilities::REMOTE_WRITE;
+            wanted |= Capabilities::ONE_SIDED;
             order |= sys::FI_ORDER_SAW | sys::FI_ORDER_WAW;
         }
         for provider in &providers {

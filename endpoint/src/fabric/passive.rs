@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use ringwire_sys::{self as sys, fid_pep};
 
-use super::Info;
+use super::domain::is_software;
 use super::events::{Event, Fabric};
 use super::object::{Object, cm_data_max, socket_address};
+use super::{Info, sockets};
 use crate::{Error, lock};
 
 /// Has a fabric to itself. Half-made tcp connections keep a pointer to a closed listener, so its
@@ -41,7 +42,13 @@ impl PassiveEndpoint {
             origin.check("fi_listen", sys::fi_listen(endpoint.as_ptr()))?;
             endpoint
         };
-        Ok(Self(Arc::new(Mutex::new(Listening { endpoint, fabric, _info: info }))))
+        let has_socket = is_software(&origin.provider);
+        let this = Self(Arc::new(Mutex::new(Listening { endpoint, fabric, _info: info })));
+        this.address()
+            .filter(|_| has_socket)
+            .into_iter()
+            .for_each(|bound| sockets::tame(bound, None));
+        Ok(this)
     }
 
     pub(crate) fn address(&self) -> Option<SocketAddr> {

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 /// A timeout is this many checks. Counting checks, not time, means that a pause of our own is never
 /// held against the peer.
 const CHECKS: u32 = 10;
+/// One short, so that the verdict falls inside the timeout even if timers are late.
+const SILENCE_MAX: u32 = CHECKS - 1;
 /// Heartbeats are considered this many times in the peer's timeout.
 const BEATS: u32 = 6;
 
@@ -12,7 +14,7 @@ const BEATS: u32 = 6;
 pub(crate) struct Pulse {
     check: Ticker,
     beat: Ticker,
-    silent_checks: u32,
+    checks_left: u32,
     spoke: bool,
     owes_beat: bool,
 }
@@ -39,18 +41,21 @@ impl Ticker {
 }
 
 impl Pulse {
+    /// The peer gets `grace` to finish setting up, or until it is first heard.
     pub(crate) fn new(
-        our_timeout: Option<Duration>,
+        ours: Option<Duration>,
         theirs: Option<Duration>,
+        grace: Duration,
         now: Instant,
     ) -> Self {
-        let (check, beat) =
-            (Ticker::new(our_timeout, CHECKS, now), Ticker::new(theirs, BEATS, now));
-        Self { check, beat, silent_checks: 0, spoke: false, owes_beat: false }
+        let (check, beat) = (Ticker::new(ours, CHECKS, now), Ticker::new(theirs, BEATS, now));
+        let grace = grace.as_nanos().checked_div(check.period.as_nanos()).unwrap_or(0);
+        let checks_left = u32::try_from(grace).unwrap_or(u32::MAX).saturating_add(SILENCE_MAX);
+        Self { check, beat, checks_left, spoke: false, owes_beat: theirs.is_some() }
     }
 
     pub(crate) fn heard(&mut self) {
-        self.silent_checks = 0;
+        self.checks_left = SILENCE_MAX;
     }
 
     pub(crate) fn spoke(&mut self) {
@@ -66,9 +71,8 @@ impl Pulse {
         if self.beat.fires(now) {
             self.owes_beat = !std::mem::take(&mut self.spoke);
         }
-        self.silent_checks += u32::from(self.check.fires(now));
-        // One short, so that the verdict falls inside the timeout even if timers are late.
-        self.silent_checks < CHECKS - 1
+        self.checks_left = self.checks_left.saturating_sub(self.check.fires(now).into());
+        self.checks_left > 0
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -85,7 +89,9 @@ mod tests {
     #[test]
     fn silence_is_noticed_within_the_timeout_and_a_pause_of_our_own_is_not() {
         let start = Instant::now();
-        let mut pulse = Pulse::new(Some(TIMEOUT), None, start);
+        let mut pulse = Pulse::new(Some(TIMEOUT), None, 3 * TIMEOUT, start);
+        assert!((1..35).all(|second| pulse.tick(start + Duration::from_secs(second))), "no grace");
+        pulse.heard();
         let resumed = start + 100 * TIMEOUT;
         assert!(pulse.tick(resumed));
         pulse.heard();
@@ -94,6 +100,6 @@ mod tests {
             now = pulse.deadline().unwrap();
         }
         assert!((TIMEOUT * 3 / 4..=TIMEOUT).contains(&(now - resumed)));
-        assert_eq!(Pulse::new(None, None, start).deadline(), None);
+        assert_eq!(Pulse::new(None, None, TIMEOUT, start).deadline(), None);
     }
 }

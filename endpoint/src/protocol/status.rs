@@ -11,8 +11,8 @@ pub(crate) struct Status {
     pub(crate) released: u64,
     /// The stream's end has arrived.
     pub(crate) end_seen: bool,
-    /// The receiver was dropped, having read up to `released`.
-    pub(crate) receiver_gone: bool,
+    /// The receiver was dropped, having read up to here.
+    pub(crate) receiver_gone: Option<u64>,
 
     // About the stream that the speaker sends.
     /// Report as soon as this much has arrived.
@@ -21,6 +21,8 @@ pub(crate) struct Status {
     pub(crate) want_released: u64,
     /// Where and how the stream ends.
     pub(crate) end: Option<(u64, Result<(), Fault>)>,
+    /// Though the stream has ended, transfers in it are still to be fetched.
+    pub(crate) offering: bool,
 
     /// The speaker needs nothing more and will say nothing more: hang up.
     pub(crate) done: bool,
@@ -31,22 +33,21 @@ pub(crate) struct Status {
 struct Encoded {
     flags: U32,
     ending: U32,
-    /// `arrived`, `released`, `want_arrived`, `want_released` and the end.
-    positions: [U64; 5],
+    /// `arrived`, `released`, where the receiver stopped, `want_arrived`, `want_released`, the end.
+    positions: [U64; 6],
 }
 
 impl Status {
     pub(crate) const SIZE: usize = size_of::<Encoded>();
 
     pub(crate) fn encode(&self) -> [u8; Self::SIZE] {
-        let flags = u32::from(self.end_seen)
-            | u32::from(self.receiver_gone) << 1
-            | u32::from(self.done) << 2;
+        let flags = [self.end_seen, self.receiver_gone.is_some(), self.done, self.offering];
         let (end, ending) = self.end.unzip();
+        let (read, end) = (self.receiver_gone.unwrap_or(0), end.unwrap_or(0));
         let positions =
-            [self.arrived, self.released, self.want_arrived, self.want_released, end.unwrap_or(0)];
+            [self.arrived, self.released, read, self.want_arrived, self.want_released, end];
         zerocopy::transmute!(Encoded {
-            flags: flags.into(),
+            flags: flags.into_iter().rfold(0, |bits, flag| bits << 1 | u32::from(flag)).into(),
             ending: Fault::encode(ending).into(),
             positions: positions.map(U64::new),
         })
@@ -54,9 +55,12 @@ impl Status {
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
         let encoded = Encoded::read_from_bytes(bytes).map_err(|_| Fault::Corrupt)?;
-        let [arrived, released, want_arrived, want_released, end] = encoded.positions.map(U64::get);
-        let [end_seen, receiver_gone, done] = [1, 2, 4].map(|bit| encoded.flags.get() & bit != 0);
-        let end = Fault::decode(encoded.ending.get()).map(|ending| (end, ending));
+        let [arrived, released, read, want_arrived, want_released, end] =
+            encoded.positions.map(U64::get);
+        let [end_seen, gone, done, offering] =
+            [1, 2, 4, 8].map(|bit| encoded.flags.get() & bit != 0);
+        let (end, receiver_gone) =
+            (Fault::decode(encoded.ending.get()).map(|ending| (end, ending)), gone.then_some(read));
         Ok(Self {
             arrived,
             released,
@@ -65,6 +69,7 @@ impl Status {
             want_arrived,
             want_released,
             end,
+            offering,
             done,
         })
     }

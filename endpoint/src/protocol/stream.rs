@@ -17,9 +17,15 @@ pub(crate) struct View {
     pub(crate) want_released: u64,
 
     pub(crate) arrived: u64,
-    /// The inbound `protect_start`, or how far the receiver had read if it is gone.
+    /// The inbound `protect_start`.
     pub(crate) released: u64,
-    pub(crate) receiver_gone: bool,
+    /// How far the receiver had read when it was dropped.
+    pub(crate) receiver_gone: Option<u64>,
+
+    /// Whether transfers are still to be fetched by the peer.
+    pub(crate) offering: bool,
+    /// Whether any transfer, read or write is unfinished.
+    pub(crate) busy: bool,
 }
 
 #[derive(Debug)]
@@ -44,6 +50,7 @@ impl Streams {
         let Status { arrived, released, .. } = self.heard;
         let possible = (arrived..=self.sent).contains(&status.arrived)
             && (released..=status.arrived).contains(&status.released)
+            && status.receiver_gone.is_none_or(|read| read <= status.arrived)
             && (!status.end_seen || self.told.end.is_some());
         possible.then(|| self.heard = status).ok_or(Fault::Corrupt)
     }
@@ -51,7 +58,8 @@ impl Streams {
     /// The range to send next. Call `frame_sent` if the wire takes it.
     pub(crate) fn next_frame(&self, view: &View) -> Option<Range<u64>> {
         let end = self.sendable(view).min(self.credit()).min(self.sent + self.frame_max);
-        (end > self.sent && !self.heard.receiver_gone && !self.told.done).then_some(self.sent..end)
+        (end > self.sent && self.heard.receiver_gone.is_none() && !self.told.done)
+            .then_some(self.sent..end)
     }
 
     pub(crate) fn frame_sent(&mut self, frame: Range<u64>) {
@@ -80,7 +88,12 @@ impl Streams {
 
     /// Whether the peer needs to hear no more of the outbound stream.
     pub(crate) fn outbound_is_over(&self) -> bool {
-        self.heard.end_seen || self.heard.receiver_gone
+        self.heard.end_seen || self.heard.receiver_gone.is_some()
+    }
+
+    /// Whether the stream was ended short of what its sender may have committed.
+    pub(crate) fn is_cut(&self) -> bool {
+        self.cut.is_some()
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -98,6 +111,8 @@ impl Streams {
         let (told, heard) = (&self.told, &self.heard);
         let blocked = self.sent == self.credit() && self.sent < self.sendable(view);
         let end_seen = self.inbound_ending(view).is_some();
+        let inbound_is_over = (end_seen && !heard.offering) || view.receiver_gone.is_some();
+        let end = self.end(view);
         let status = Status {
             arrived: view.arrived,
             released: view.released,
@@ -106,14 +121,15 @@ impl Streams {
             want_arrived: view.want_delivered,
             // A blocked sender wants any release, even if its user waits for a later one.
             want_released: if blocked { heard.released + 1 } else { view.want_released },
-            end: self.end(view),
-            done: self.outbound_is_over() && (end_seen || view.receiver_gone),
+            end,
+            offering: view.offering && end.is_some(),
+            done: self.outbound_is_over() && inbound_is_over && !view.busy,
         };
         let asks = |want, asked, known| want != asked && want > known;
         let answers = |want, told, now| told < want && want <= now;
         let due = heartbeat
-            || (status.end, status.end_seen, status.receiver_gone, status.done)
-                != (told.end, told.end_seen, told.receiver_gone, told.done)
+            || (status.end, status.end_seen, status.receiver_gone, status.offering, status.done)
+                != (told.end, told.end_seen, told.receiver_gone, told.offering, told.done)
             || status.released >= told.released + self.ring_size / 8
             || asks(status.want_arrived, told.want_arrived, heard.arrived)
             || asks(status.want_released, told.want_released, heard.released)

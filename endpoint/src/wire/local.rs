@@ -5,17 +5,19 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
-use std::task::{Wake, Waker};
+use std::task::Wake;
 
 use ringwire_ring::{Fault, Ring, Side};
 use rustix::event::epoll;
 use rustix::io::Errno;
 
+use super::lane::Lanes;
 use super::socket::Socket;
 use super::{
     Answer, Description, Event, GREETING_MAX, Incoming, Knock, Listening, Opener, Passive, Refusal,
     Rings, Sides, Wire,
 };
+use crate::bulk::Exchange;
 use crate::protocol::Status;
 use crate::worker::{Site, Watch};
 use crate::{Address, Error, lock};
@@ -24,6 +26,8 @@ const GREETING: u8 = 1;
 const REJECTION: u8 = 2;
 /// Both a heartbeat and a wake-up.
 const NUDGE: u8 = 3;
+/// Passes the files of the speaker's lane.
+const LANE: u8 = 4;
 
 /// Clients that have connected and said nothing yet. Beyond this many, the oldest is dropped.
 const SILENT_MAX: usize = 128;
@@ -36,6 +40,9 @@ struct Local {
     dials: Option<String>,
     /// Outbound and inbound.
     rings: Option<[Ring; 2]>,
+    lanes: Lanes,
+    /// The peer has hung up. Its lane may still hold items.
+    hung_up: bool,
 }
 
 pub(super) fn dial(address: &Address, name: &str) -> Result<Opener, Error> {
@@ -46,12 +53,16 @@ pub(super) fn dial(address: &Address, name: &str) -> Result<Opener, Error> {
 
 impl Local {
     fn new(socket: Socket, address: Address, dials: Option<String>, site: &Site<'_>) -> Box<Self> {
+        let socket = Arc::new(socket);
+        let lanes = Lanes::new(site.waker.clone(), Arc::new(Relay(Arc::downgrade(&socket))).into());
         Box::new(Self {
             watch: site.watch(),
-            socket: Arc::new(socket),
+            socket,
             address,
             dials,
             rings: None,
+            lanes,
+            hung_up: false,
         })
     }
 
@@ -92,9 +103,8 @@ impl Wire for Local {
         let Rings::Shared { outbound, inbound } = rings else {
             unreachable!("local rings are shared")
         };
-        let relay = Waker::from(Arc::new(Relay(Arc::downgrade(&self.socket))));
-        outbound.set_waker(Side::Consumer, &relay);
-        inbound.set_waker(Side::Producer, &relay);
+        outbound.set_waker(Side::Consumer, &self.lanes.relay);
+        inbound.set_waker(Side::Producer, &self.lanes.relay);
         self.rings = Some([outbound, inbound]);
         self.watch.signal();
         Ok(())
@@ -115,21 +125,41 @@ impl Wire for Local {
     }
 
     fn poll(&mut self) -> Result<Option<Event>, Fault> {
-        if !self.watch.take_signal() {
+        if self.lanes.has_items()? {
+            return Ok(Some(Event::Items));
+        } else if self.hung_up {
+            return Err(Fault::PeerLost);
+        } else if !self.watch.take_signal() {
             return Ok(None);
         }
-        match self.socket.receive(&mut [], &mut Vec::new()) {
-            Ok(_) => {
-                if let Some([outbound, inbound]) = &self.rings {
-                    outbound.relay(Side::Producer);
-                    inbound.relay(Side::Consumer);
-                }
-                self.watch.signal();
-                Ok(Some(Event::Heard))
-            }
-            Err(Errno::AGAIN) => Ok(None),
-            Err(_) => Err(Fault::PeerLost),
+        let mut files = Vec::new();
+        match self.socket.receive(&mut [], &mut files) {
+            Ok((LANE, _)) => self.lanes.join(&files)?,
+            Ok(_) => {}
+            Err(Errno::AGAIN) => return Ok(None),
+            Err(Errno::MFILE) => return Err(Fault::Resources),
+            // A peer that closes with nudges unread resets the socket, ahead of what it had sent.
+            Err(Errno::CONNRESET) => {}
+            Err(_) => self.hung_up = true,
         }
+        if let Some([outbound, inbound]) = &self.rings {
+            outbound.relay(Side::Producer);
+            inbound.relay(Side::Consumer);
+        }
+        self.watch.signal();
+        Ok(Some(Event::Heard))
+    }
+
+    fn arm(&mut self) {
+        self.lanes.arm();
+    }
+
+    fn send_items(&mut self, exchange: &mut Exchange) -> Result<bool, Fault> {
+        self.lanes.send(exchange, |files| self.socket.send(LANE, &[], files).is_ok())
+    }
+
+    fn take_items(&mut self, exchange: &mut Exchange) -> Result<(), Fault> {
+        self.lanes.take(exchange)
     }
 }
 

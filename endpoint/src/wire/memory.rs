@@ -13,6 +13,7 @@ use super::{
     Answer, Description, Event, GREETING_MAX, Incoming, Knock, Listening, Opener, Passive, Refusal,
     Rings, Sides, Wire,
 };
+use crate::bulk::Exchange;
 use crate::protocol::Status;
 use crate::worker::Site;
 use crate::{Address, Error, lock};
@@ -22,8 +23,13 @@ enum Packet {
     Rejection(Vec<u8>),
     Frame(Vec<u8>),
     Status([u8; Status::SIZE]),
+    Items(Vec<u8>),
     Hangup,
 }
+
+/// Items wait while this many packets are queued.
+const QUEUED_MAX: usize = 16;
+const ITEMS_SIZE: usize = 32 << 10;
 
 #[derive(Default)]
 struct Queue {
@@ -46,7 +52,14 @@ impl Pipe {
     }
 
     fn receive(&self) -> Option<Packet> {
-        lock(&self.incoming).packets.pop_front()
+        let mut queue = lock(&self.incoming);
+        let (packet, has_room_again) =
+            (queue.packets.pop_front(), queue.packets.len() == QUEUED_MAX - 1);
+        drop(queue);
+        if has_room_again {
+            lock(&self.outgoing).reader.iter().for_each(Waker::wake_by_ref);
+        }
+        packet
     }
 }
 
@@ -61,6 +74,7 @@ struct Memory {
     address: Address,
     dials: bool,
     sides: Option<Sides>,
+    items: Vec<u8>,
 }
 
 pub(super) fn dial(address: &Address) -> Opener {
@@ -71,7 +85,7 @@ pub(super) fn dial(address: &Address) -> Opener {
 impl Memory {
     fn new(pipe: Pipe, address: Address, dials: bool, site: &Site<'_>) -> Box<Self> {
         lock(&pipe.incoming).reader = Some(site.waker.clone());
-        Box::new(Self { pipe, address, dials, sides: None })
+        Box::new(Self { pipe, address, dials, sides: None, items: Vec::new() })
     }
 
     fn attached(&mut self) -> &mut Sides {
@@ -147,8 +161,27 @@ impl Wire for Memory {
                 inbound.commit(bytes.len());
                 Some(Event::Heard)
             }
+            Some(Packet::Items(items)) => {
+                self.items = items;
+                Some(Event::Items)
+            }
             Some(_) => return Err(Fault::PeerLost),
         })
+    }
+
+    fn send_items(&mut self, exchange: &mut Exchange) -> Result<bool, Fault> {
+        if lock(&self.pipe.outgoing).packets.len() >= QUEUED_MAX {
+            return Ok(false);
+        }
+        let mut items = vec![0; ITEMS_SIZE];
+        let (len, _) = exchange.write_items(&mut items, 0);
+        items.truncate(len);
+        self.pipe.send(Packet::Items(items));
+        Ok(true)
+    }
+
+    fn take_items(&mut self, exchange: &mut Exchange) -> Result<(), Fault> {
+        exchange.read_inline_items(&std::mem::take(&mut self.items))
     }
 }
 

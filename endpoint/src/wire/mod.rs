@@ -1,8 +1,10 @@
 //! Wires: the ways in which bytes get from one ring to the other.
 
 mod fabric;
+mod lane;
 mod local;
 mod memory;
+pub(crate) mod shared;
 mod socket;
 
 use std::ffi::c_void;
@@ -13,6 +15,7 @@ use std::ptr::NonNull;
 use ringwire_ring::{Consumer, Fault, Producer, Ring};
 
 use crate::address::Place;
+use crate::bulk::{Device, Exchange};
 use crate::protocol::Status;
 use crate::worker::Site;
 use crate::{Address, Capabilities, Error, Hints, Mode};
@@ -48,6 +51,20 @@ pub(crate) trait Wire {
 
     /// The next thing that happened. After a fault, the wire is only dropped.
     fn poll(&mut self) -> Result<Option<Event>, Fault>;
+
+    /// Has the link woken by whatever `poll` watches without a descriptor.
+    fn arm(&mut self) {}
+
+    /// Sends a frame of the items that `exchange` has, if there is room; else like `send_frame`.
+    fn send_items(&mut self, exchange: &mut Exchange) -> Result<bool, Fault>;
+
+    /// Gives `exchange` the frame that [`Event::Items`] announced.
+    fn take_items(&mut self, exchange: &mut Exchange) -> Result<(), Fault>;
+
+    /// What the wire can do with a device, if it has one.
+    fn device(&mut self) -> Option<&mut dyn Device> {
+        None
+    }
 }
 
 #[derive(Debug)]
@@ -55,7 +72,12 @@ pub(crate) enum Event {
     /// The peer sent bytes, or some other sign of life.
     Heard,
     Status(Status),
-    /// An operation of ours finished.
+    Items,
+    /// The bytes that the last items announced are in place.
+    Landed,
+    /// This one-sided operation has finished one piece.
+    Accessed(u64),
+    /// Some other operation of ours finished.
     Sent,
 }
 

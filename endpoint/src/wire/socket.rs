@@ -52,7 +52,7 @@ impl Socket {
         net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
-    /// Returns the kind and length of a packet. The peer's close is `CONNRESET`.
+    /// Returns the kind and length of a packet. The peer's close is `PIPE`.
     pub(super) fn receive(
         &self,
         bytes: &mut [u8],
@@ -70,7 +70,7 @@ impl Socket {
         if received.flags.contains(net::ReturnFlags::CTRUNC) {
             return Err(Errno::MFILE);
         }
-        Ok((kind[0], received.bytes.checked_sub(1).ok_or(Errno::CONNRESET)?))
+        Ok((kind[0], received.bytes.checked_sub(1).ok_or(Errno::PIPE)?))
     }
 }
 

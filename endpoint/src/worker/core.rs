@@ -81,7 +81,7 @@ impl Core {
     pub(super) fn new(mailbox: Arc<Mailbox>) -> Self {
         Self {
             links: Slab::new(),
-            domains: Domains::default(),
+            domains: Domains::new(mailbox.clone().into()),
             mailbox,
             mail: Mail::default(),
             hot: VecDeque::new(),
@@ -96,15 +96,15 @@ impl Core {
         }
     }
 
-    pub(crate) fn open(&mut self, opener: Opener) -> Result<(LinkId, Description), Error> {
+    pub(crate) fn open(&mut self, opener: Opener) -> Result<(LinkId, Description, Waker), Error> {
         let id = LinkId { index: self.links.vacant_key(), serial: self.next_serial };
         self.next_serial += 1;
         let waker = Waker::from(Arc::new(LinkWaker(self.mailbox.clone(), id.index)));
         let (domains, mailbox) = (&mut self.domains, &self.mailbox);
         let wire = opener(Site { link: id.index, waker: &waker, domains, mailbox })?;
-        let (description, link) = (wire.description(), Link::new(wire, waker));
+        let (description, link) = (wire.description(), Link::new(wire, waker.clone()));
         self.links.insert(Entry { link, serial: id.serial, hot: false, busy: false, timer: None });
-        Ok((id, description))
+        Ok((id, description, waker))
     }
 
     /// The link, unless it has closed. It is stepped afterwards.
@@ -151,6 +151,7 @@ impl Core {
         let events = chores && now >= self.next_events;
         if events {
             self.next_events = now + EVENTS;
+            self.domains.sweep();
         }
         for domain in self.domains.in_use() {
             domain.poll(budget, events, &mut |link| self.due.push(link));
@@ -216,7 +217,9 @@ impl Core {
         let links = &mut self.links;
         cooling.extend(self.hot.iter().filter(|&&it| !std::mem::take(&mut links[it].busy) || all));
         // One barrier serves every ring that was armed.
-        if let Some(ring) = cooling.iter().filter_map(|&index| links[index].link.arm()).last() {
+        if let Some(ring) =
+            cooling.iter().fold(None, |armed, &index| links[index].link.arm().or(armed))
+        {
             ring.barrier();
         }
         let mut worked = false;
@@ -237,6 +240,7 @@ impl Core {
         let now = Instant::now();
         // Whatever ends the sleep or prevents it may be a connection event.
         (self.next_chores, self.next_events) = (now, now);
+        self.domains.sweep();
         if self.cool(now, true) || !self.domains.in_use().all(|domain| domain.may_sleep()) {
             return;
         }
@@ -269,7 +273,7 @@ impl Core {
             }
         }
         self.mailbox.close();
-        self.domains = Domains::default();
+        self.domains.close();
     }
 }
 

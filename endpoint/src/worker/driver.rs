@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use ringwire_ring::{Driver, Interrupted, set_thread_driver};
+use ringwire_sync::{Driver, Interrupted, set_thread_driver};
 
 use super::Core;
 use super::mailbox::Mailbox;

@@ -21,7 +21,7 @@ pub(super) enum Step {
 enum State {
     /// Waiting for the caller's next move.
     Waiting,
-    Connecting(Responder<Result<Answer, Refusal>>),
+    Connecting(Responder<Result<Result<Answer, Refusal>, Error>>),
     Open(Box<Session>),
     Closed,
 }
@@ -42,7 +42,7 @@ impl Link {
         &mut self,
         greeting: &[u8],
         files: Vec<OwnedFd>,
-        responder: Responder<Result<Answer, Refusal>>,
+        responder: Responder<Result<Result<Answer, Refusal>, Error>>,
     ) {
         match self.wire.start(greeting, files) {
             Ok(()) => self.state = State::Connecting(responder),
@@ -57,10 +57,11 @@ impl Link {
         Ok(())
     }
 
-    /// The caller has dropped its last handle. Only a wire that still has bytes to carry stays.
+    /// The caller has dropped its last handle. An open channel may still have bytes to carry.
     pub(crate) fn release(&mut self) {
-        if self.wire.sides().is_none() {
-            self.state = State::Closed;
+        match &mut self.state {
+            State::Open(session) => session.release(),
+            state => *state = State::Closed,
         }
     }
 
@@ -91,6 +92,7 @@ impl Link {
     /// Has the rings wake the link, and returns one whose barrier is needed before the next step.
     pub(super) fn arm(&mut self) -> Option<Ring> {
         let State::Open(session) = &self.state else { return None };
+        self.wire.arm();
         session.arm()
     }
 

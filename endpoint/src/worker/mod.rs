@@ -4,7 +4,8 @@ mod core;
 mod driver;
 mod link;
 mod mailbox;
-mod reply;
+mod receipts;
+pub(crate) mod reply;
 mod session;
 mod spawn;
 mod watch;
@@ -14,13 +15,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringwire_ring::{Backoff, Driver};
+use ringwire_sync::{Backoff, Driver, Wait};
 
 pub(crate) use self::core::{Core, LinkId, Site};
 use self::driver::ThreadWorker;
 use self::mailbox::Mailbox;
-pub(crate) use self::reply::{Reply, Responder, block_on};
-pub(crate) use self::session::{Receipts, Terms};
+pub(crate) use self::receipts::{Receipt, Receipts};
+use self::reply::Responder;
+pub(crate) use self::session::Terms;
 pub(crate) use self::watch::Watch;
 use crate::Error;
 
@@ -137,13 +139,13 @@ impl WorkerHandle {
     }
 
     /// Has the worker run `job`, which answers now or later.
-    pub(crate) fn ask<T: Send + 'static>(
+    pub(crate) async fn ask<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Core, Responder<T>) + Send + 'static,
-    ) -> Reply<T> {
+        job: impl FnOnce(&mut Core, Responder<Result<T, Error>>) + Send + 'static,
+    ) -> Result<T, Error> {
         let (responder, reply) = reply::pair();
         self.post(|core| job(core, responder));
-        reply
+        reply.await.unwrap_or(Err(Error::WorkerStopped))
     }
 
     /// Has the worker wake `waker` for a descriptor.
@@ -156,4 +158,12 @@ impl fmt::Debug for WorkerHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("WorkerHandle").field(&Arc::as_ptr(&self.mailbox)).finish()
     }
+}
+
+/// Waits for a step of setting up.
+pub(crate) fn block_on<T>(
+    wait: Wait,
+    step: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    ringwire_sync::block_on(wait, step)?
 }

@@ -1,14 +1,16 @@
 //! An open channel on its worker: what joins the protocol, the wire and the rings.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use ringwire_ring::{Fault, Ring, Side};
 
+use super::Receipts;
 use super::link::Step;
 use crate::Config;
+use crate::bulk::{Desk, Exchange};
 use crate::protocol::{Pulse, Status, Streams, View};
 use crate::wire::{Event, Rings, Sides, Wire};
 
@@ -16,25 +18,15 @@ use crate::wire::{Event, Rings, Sides, Wire};
 const GOODBYE: Duration = Duration::from_millis(500);
 /// A flooding peer gets no more of one step than this.
 const EVENTS_MAX: usize = 64;
-
-/// What a sender and its worker tell each other beside the ring. Each side stores with Release and
-/// then notifies the other through the outbound ring; the other loads with Acquire.
-#[derive(Debug, Default)]
-pub(crate) struct Receipts {
-    pub(crate) want_delivered: AtomicU64,
-    pub(crate) want_released: AtomicU64,
-    pub(crate) sender_dropped: AtomicBool,
-
-    pub(crate) delivered: AtomicU64,
-    pub(crate) released: AtomicU64,
-    pub(crate) end_delivered: AtomicBool,
-}
+/// Nor does a large transfer.
+const ITEM_FRAMES_MAX: usize = 4;
 
 pub(crate) struct Terms {
     pub(crate) config: Config,
     /// How soon the peer gives up on us.
     pub(crate) their_timeout: Option<Duration>,
     pub(crate) receipts: Arc<Receipts>,
+    pub(crate) desk: Arc<Desk>,
 }
 
 pub(super) struct Session {
@@ -42,10 +34,14 @@ pub(super) struct Session {
     inbound: Ring,
     /// `None` where the peer maps the rings itself.
     streams: Option<Streams>,
+    /// Made on first use: a channel of plain messages pays nothing for it.
+    exchange: Option<Box<Exchange>>,
     view: View,
     pulse: Pulse,
     peer_progress: u64,
     terms: Terms,
+    /// The caller has no handle left.
+    released: bool,
     ending: Ending,
     /// Why the session's end fails whatever has not ended.
     fault: Fault,
@@ -70,72 +66,84 @@ impl Session {
                 (outbound.ring(), inbound.ring(), Some(Streams::new(inbound.ring().capacity())))
             }
         };
+        let Config { peer_timeout, connect_timeout, .. } = terms.config;
         Self {
             outbound: outbound.clone(),
             inbound: inbound.clone(),
             streams,
+            exchange: None,
             view: View::default(),
-            pulse: Pulse::new(terms.config.peer_timeout, terms.their_timeout, now),
+            pulse: Pulse::new(peer_timeout, terms.their_timeout, connect_timeout, now),
             peer_progress: 0,
             terms,
+            released: false,
             ending: Ending::NotBegun,
             fault: Fault::WorkerStopped,
         }
     }
 
-    /// `now` may be stale, which only delays timers; deadlines are set from the clock.
-    pub(super) fn step(&mut self, wire: &mut dyn Wire, stopping: bool, now: Instant) -> Step {
-        self.try_step(wire, stopping, now).unwrap_or_else(|fault| {
-            self.fault = fault;
-            if let Some(sides) = wire.sides() {
-                // The stream's end may have come just before the fault.
-                self.look(sides);
-                sides.fault = fault;
-            }
-            Step::Closed
-        })
+    pub(super) fn release(&mut self) {
+        self.released = true;
     }
 
+    /// `now` may be stale, which only delays timers; deadlines are set from the clock.
+    pub(super) fn step(&mut self, wire: &mut dyn Wire, stopping: bool, now: Instant) -> Step {
+        match self.try_step(wire, stopping, now) {
+            Ok(true) => Step::Worked,
+            Ok(false) => Step::Idle,
+            Err(fault) => {
+                self.fault = fault;
+                if let Some(sides) = wire.sides() {
+                    // The stream's end may have come just before the fault.
+                    self.look(sides);
+                    sides.fault = fault;
+                }
+                Step::Closed
+            }
+        }
+    }
+
+    /// Returns whether there was work.
     fn try_step(
         &mut self,
         wire: &mut dyn Wire,
         stopping: bool,
         now: Instant,
-    ) -> Result<Step, Fault> {
+    ) -> Result<bool, Fault> {
         let mut worked = self.listen(wire)?;
-        if self.streams.is_none() {
-            // Progress on a shared ring is as good a sign of life as a heartbeat.
-            let progress = self.outbound.taken().wrapping_add(self.inbound.committed());
-            if std::mem::replace(&mut self.peer_progress, progress) != progress {
-                self.pulse.heard();
-            }
+        match wire.sides() {
+            Some(sides) => self.look(sides),
+            None => self.look_at_shared_rings(),
         }
         if !self.pulse.tick(now) {
             return Err(Fault::PeerSilent);
         }
-        let Some(sides) = wire.sides() else {
-            if self.pulse.owes_beat() && wire.send_status(&Status::default()) {
-                self.pulse.spoke();
+        // After the look, so that a stream's end is never seen without its transfers.
+        if self.exchange.is_some() || self.terms.desk.has_commands() {
+            worked |= self.trade(wire, now)?;
+        }
+        if stopping || self.released || self.view.ending.is_some() || self.is_done() {
+            self.wind_down(stopping, now)?;
+        }
+        let status = match &mut self.streams {
+            Some(streams) => {
+                while let Some(frame) =
+                    streams.next_frame(&self.view).filter(|it| wire.send_frame(it.clone()))
+                {
+                    streams.frame_sent(frame);
+                    self.pulse.spoke();
+                    worked = true;
+                }
+                streams.next_status(&self.view, self.pulse.owes_beat())
             }
-            return Ok(if worked { Step::Worked } else { Step::Idle });
+            None => self.pulse.owes_beat().then(Status::default),
         };
-        self.look(sides);
-        self.wind_down(stopping, now)?;
-        let streams = self.streams.as_mut().expect("a wire with sides has streams");
-        while let Some(frame) =
-            streams.next_frame(&self.view).filter(|it| wire.send_frame(it.clone()))
-        {
-            streams.frame_sent(frame);
-            self.pulse.spoke();
-            worked = true;
-        }
-        let status = streams.next_status(&self.view, self.pulse.owes_beat());
         if let Some(status) = status.filter(|status| wire.send_status(status)) {
-            streams.status_sent(status);
+            self.streams.iter_mut().for_each(|streams| streams.status_sent(status));
             self.pulse.spoke();
             worked = true;
         }
-        Ok(if worked { Step::Worked } else { Step::Idle })
+        Ok(worked)
     }
 
     /// Takes in what the wire has, and returns whether that was anything.
@@ -144,9 +152,20 @@ impl Session {
             match wire.poll()? {
                 None => return Ok(count > 0),
                 Some(Event::Sent) => continue,
+                Some(Event::Accessed(operation)) => {
+                    self.exchange().accessed(operation);
+                    continue;
+                }
                 Some(Event::Heard) => {}
                 Some(Event::Status(status)) => {
                     self.hear(status, wire.sides().ok_or(Fault::Corrupt)?)?
+                }
+                Some(Event::Landed) => self.exchange().landed(),
+                Some(Event::Items) => {
+                    let exchange = self.exchange();
+                    exchange.take_commands(wire.device());
+                    wire.take_items(exchange)?;
+                    self.settle_offers();
                 }
             }
             self.pulse.heard();
@@ -154,79 +173,127 @@ impl Session {
         Ok(true)
     }
 
-    fn hear(&mut self, status: Status, sides: &mut Sides) -> Result<(), Fault> {
-        self.streams.as_mut().ok_or(Fault::Corrupt)?.hear(status)?;
-        let receipts = &self.terms.receipts;
-        receipts.released.store(status.released, Ordering::Release);
-        if status.receiver_gone {
-            // What arrived after the receiver had gone was delivered to no one.
-            receipts.delivered.fetch_max(status.released, Ordering::Release);
-            sides.outbound.close();
-        } else {
-            receipts.delivered.store(status.arrived, Ordering::Release);
-            receipts.end_delivered.store(status.end_seen, Ordering::Release);
+    fn exchange(&mut self) -> &mut Exchange {
+        self.exchange.get_or_insert_with(|| Box::new(Exchange::new(self.terms.desk.clone())))
+    }
+
+    fn settle_offers(&mut self) {
+        let settled = std::mem::take(&mut self.exchange().settled);
+        if settled > 0 {
+            self.terms.receipts.offered.fetch_sub(settled, Ordering::Release);
             self.outbound.notify(Side::Producer);
         }
-        // The peer is done only once both streams are over, so this fault reaches no one.
+    }
+
+    /// Moves transfers, reads and writes along, and returns whether there was work.
+    fn trade(&mut self, wire: &mut dyn Wire, now: Instant) -> Result<bool, Fault> {
+        let mut worked = self.terms.desk.has_commands();
+        let read = self.outbound.consumer_has_ended().then(|| match self.streams {
+            Some(_) => self.terms.receipts.read.load(Ordering::Relaxed),
+            None => self.outbound.taken(),
+        });
+        let may_speak = !self.is_done();
+        let exchange = self.exchange();
+        exchange.take_commands(wire.device());
+        read.into_iter().for_each(|read| exchange.withdraw_offers_after(read));
+        for _ in 0..ITEM_FRAMES_MAX {
+            if !(may_speak && exchange.has_items() && wire.send_items(exchange)?) {
+                break;
+            }
+            worked = true;
+        }
+        exchange.run(wire.device(), now)?;
+        (self.view.offering, self.view.busy) = (exchange.is_offering(), exchange.is_busy());
+        Ok(worked)
+    }
+
+    fn hear(&mut self, status: Status, sides: &mut Sides) -> Result<(), Fault> {
+        let streams = self.streams.as_mut().ok_or(Fault::Corrupt)?;
+        streams.hear(status)?;
+        let receipts = &self.terms.receipts;
+        receipts.release.reached.store(status.released, Ordering::Release);
+        if let Some(read) = status.receiver_gone {
+            // What arrived after the receiver had gone was delivered to no one.
+            receipts.delivery.reached.fetch_max(read, Ordering::Release);
+            receipts.read.store(read, Ordering::Release);
+            sides.outbound.close();
+        } else {
+            receipts.delivery.reached.store(status.arrived, Ordering::Release);
+            receipts.end_delivered.store(status.end_seen && !streams.is_cut(), Ordering::Release);
+            self.outbound.notify(Side::Producer);
+        }
+        // The peer is done only once both streams are over, so no sender or receiver sees this.
         if status.done { Err(Fault::PeerLost) } else { Ok(()) }
     }
 
     /// Updates the view, and ends the inbound stream if all of it is there.
     fn look(&mut self, Sides { outbound, inbound, .. }: &mut Sides) {
         outbound.refresh();
-        let receiver_gone = inbound.check_open().is_err() || self.view.receiver_gone;
-        let released = inbound.refresh();
+        let gone = || inbound.check_open().is_err().then(|| inbound.ring().taken());
         self.view = View {
             committed: outbound.arrived(),
             ending: outbound.ending(),
-            want_delivered: self.terms.receipts.want_delivered.load(Ordering::Acquire),
-            want_released: self.terms.receipts.want_released.load(Ordering::Acquire),
+            want_delivered: self.terms.receipts.delivery.wanted.load(Ordering::Acquire),
+            want_released: self.terms.receipts.release.wanted.load(Ordering::Acquire),
             arrived: inbound.committed(),
-            released: if receiver_gone { inbound.ring().taken() } else { released },
-            receiver_gone,
+            receiver_gone: self.view.receiver_gone.or_else(gone),
+            released: inbound.refresh(),
+            ..self.view
         };
         if let Some(ending) = self.streams.as_ref().and_then(|it| it.inbound_ending(&self.view)) {
             inbound.finish(ending);
         }
     }
 
+    /// Progress on a shared ring is as good a sign of life as a heartbeat.
+    fn look_at_shared_rings(&mut self) {
+        let progress = self.outbound.taken().wrapping_add(self.inbound.committed());
+        if std::mem::replace(&mut self.peer_progress, progress) != progress {
+            self.pulse.heard();
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        self.streams.as_ref().is_some_and(Streams::is_done)
+    }
+
     /// Runs the clocks of the channel's end, and fails when it is time to hang up.
     fn wind_down(&mut self, stopping: bool, now: Instant) -> Result<(), Fault> {
-        let Some(streams) =
-            self.streams.as_mut().filter(|_| stopping || self.view.ending.is_some())
-        else {
-            return self.leave_if(self.streams.as_ref().is_some_and(Streams::is_done), now);
-        };
-        if stopping {
+        if let Some(streams) = self.streams.as_mut().filter(|_| stopping) {
             streams.interrupt(&self.view);
-            self.view.released = self.inbound.taken().min(self.view.arrived);
-            self.view.receiver_gone = true;
+            self.view.receiver_gone.get_or_insert(self.inbound.taken());
         }
-        let abandoned = stopping || self.terms.receipts.sender_dropped.load(Ordering::Acquire);
+        let abandoned = self.released || self.terms.receipts.sender_dropped.load(Ordering::Acquire);
+        let unsettled = self.streams.as_ref().is_some_and(|streams| !streams.outbound_is_over())
+            || self.view.offering
+            || (self.released && self.view.busy);
         match self.ending {
-            Ending::NotBegun if abandoned && !streams.outbound_is_over() => {
+            Ending::NotBegun if abandoned && unsettled => {
                 self.ending =
                     Ending::Lingering(Instant::now().checked_add(self.terms.config.linger));
             }
-            Ending::Lingering(_) if streams.outbound_is_over() => self.ending = Ending::NotBegun,
+            Ending::Lingering(_) if !unsettled => self.ending = Ending::NotBegun,
             Ending::Lingering(Some(deadline)) if now >= deadline => {
-                streams.give_up(&self.view);
-                self.ending = Ending::GaveUp;
+                self.streams.iter_mut().for_each(|streams| streams.give_up(&self.view));
+                self.exchange.iter_mut().for_each(|exchange| exchange.withdraw_offers_after(0));
+                (self.view.offering, self.ending) = (false, Ending::GaveUp);
             }
+            Ending::Leaving(deadline) if now >= deadline => return Err(Fault::WorkerStopped),
             _ => {}
         }
+        let gave_up = self.released && self.ending == Ending::GaveUp;
+        if self.streams.is_none() {
+            return if gave_up || (self.released && !unsettled) {
+                Err(Fault::WorkerStopped)
+            } else {
+                Ok(())
+            };
+        }
         // A status that is stuck behind a frozen peer must not hold up an exit.
-        let settled = self.ending == Ending::GaveUp || (stopping && streams.outbound_is_over());
-        let leave = streams.is_done() || (settled && self.view.receiver_gone);
-        self.leave_if(leave, now)
-    }
-
-    fn leave_if(&mut self, leave: bool, now: Instant) -> Result<(), Fault> {
-        match self.ending {
-            Ending::Leaving(deadline) if now >= deadline => return Err(Fault::WorkerStopped),
-            Ending::Leaving(_) => {}
-            _ if leave => self.ending = Ending::Leaving(Instant::now() + GOODBYE),
-            _ => {}
+        if (self.is_done() || gave_up || (stopping && !unsettled))
+            && !matches!(self.ending, Ending::Leaving(_))
+        {
+            self.ending = Ending::Leaving(Instant::now() + GOODBYE);
         }
         Ok(())
     }
@@ -240,21 +307,24 @@ impl Session {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        match self.ending {
-            Ending::Lingering(Some(end)) | Ending::Leaving(end) => {
-                Some(self.pulse.deadline().map_or(end, |pulse| pulse.min(end)))
-            }
-            _ => self.pulse.deadline(),
-        }
+        let end = match self.ending {
+            Ending::Lingering(end) => end,
+            Ending::Leaving(end) => Some(end),
+            _ => None,
+        };
+        let revocation = self.exchange.as_ref().and_then(|exchange| exchange.deadline());
+        self.pulse.deadline().into_iter().chain(end).chain(revocation).min()
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
+        let fault = self.fault;
+        self.exchange().fail(fault);
         // Carried rings are failed by their `Sides`.
         if self.streams.is_none() {
-            self.outbound.fail(self.fault);
-            self.inbound.fail(self.fault);
+            self.outbound.fail(fault);
+            self.inbound.fail(fault);
         }
     }
 }

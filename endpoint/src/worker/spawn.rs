@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, Once, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ringwire_ring::{Backoff, Driver};
+use ringwire_sync::{Backoff, Driver};
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 

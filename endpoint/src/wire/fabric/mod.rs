@@ -1,5 +1,6 @@
 //! `tcp://`, `verbs://` and `ofi+PROVIDER://`: making connections with libfabric.
 
+mod flights;
 mod transport;
 
 use std::ffi::c_void;
@@ -9,6 +10,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::task::Waker;
 
+use ringwire_mr::RemoteWindow;
 use ringwire_ring::Fault;
 
 use self::transport::Transport;
@@ -16,6 +18,7 @@ use super::{
     Answer, Description, Event, Incoming, Knock, Listening, Opener, Passive, Refusal, Rings, Sides,
     Wire,
 };
+use crate::bulk::{Device, Exchange, Piece};
 use crate::fabric::{ConnectionRequest, Endpoint, Info, Notice, PassiveEndpoint};
 use crate::protocol::Status;
 use crate::worker::Site;
@@ -82,6 +85,7 @@ impl Wire for Fabric {
     fn poll_start(&mut self) -> Option<Result<Answer, Refusal>> {
         match self.endpoint.next_notice()? {
             Notice::Connected(greeting) => {
+                self.endpoint.close_on_exec();
                 // A peer that has already hung up leaves no address to ask for.
                 let known =
                     |socket: Option<_>| socket.map_or(self.peer.clone(), |it| self.peer.at(it));
@@ -120,6 +124,47 @@ impl Wire for Fabric {
     fn poll(&mut self) -> Result<Option<Event>, Fault> {
         let (transport, endpoint) = self.parts();
         transport.poll(endpoint)
+    }
+
+    fn send_items(&mut self, exchange: &mut Exchange) -> Result<bool, Fault> {
+        let (transport, endpoint) = self.parts();
+        transport.send_items(endpoint, exchange)
+    }
+
+    fn take_items(&mut self, exchange: &mut Exchange) -> Result<(), Fault> {
+        self.parts().0.take_items(exchange)
+    }
+
+    fn device(&mut self) -> Option<&mut dyn Device> {
+        Some(self)
+    }
+}
+
+impl Device for Fabric {
+    fn prepare(&mut self, piece: &Piece) -> bool {
+        self.endpoint.span_in(piece.region(), piece.bytes()).is_ok()
+    }
+
+    fn registrations(&self) -> u64 {
+        self.endpoint.registrations()
+    }
+
+    fn is_one_sided(&self) -> bool {
+        self.description.mode == Some(Mode::Rdma) && self.endpoint.can_revoke()
+    }
+
+    fn expose(&mut self, grant: u64, piece: &Piece, writable: bool) -> Option<RemoteWindow> {
+        let (transport, endpoint) = self.parts();
+        transport.expose(endpoint, grant, piece, writable)
+    }
+
+    fn withdraw(&mut self, grant: u64) {
+        self.parts().0.withdraw(grant);
+    }
+
+    fn access(&mut self, operation: u64, piece: Piece, remote: RemoteWindow, write: bool) -> bool {
+        let (transport, endpoint) = self.parts();
+        transport.access(endpoint, operation, piece, remote, write)
     }
 }
 

@@ -1,0 +1,84 @@
+//! Times one-sided reads and writes. The peer exposes a slot for each operation in flight. Every
+//! byte that is read is checked; every byte that is written is filled, and checked at the end.
+
+use anyhow::{Result, ensure};
+
+use super::{Job, Length, Measurement, Pattern, Patterned, Test, measure, with_best_pattern};
+
+/// Operations that end in the order in which they began. Implementations must be inlined.
+pub trait Pipeline {
+    /// Starts reading the peer's `slot`, or writing to it what `fill` writes.
+    fn begin(&mut self, slot: usize, fill: impl FnOnce(&mut [u8])) -> Result<()>;
+    /// Waits for the oldest operation, which is on `slot`, and shows its bytes to `read`.
+    fn end<T>(&mut self, slot: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T>;
+}
+
+/// How many operations are in flight: 64, or for large ones 4 MiB and at least two.
+pub fn depth(job: Job) -> usize {
+    ((4 << 20) / job.size.max(1)).clamp(2, 64)
+}
+
+/// How many bytes the peer exposes.
+pub fn span(job: Job) -> usize {
+    depth(job).saturating_mul(job.size)
+}
+
+/// Runs the job.
+pub fn run(pipeline: &mut impl Pipeline, job: Job, length: Length) -> Result<Measurement> {
+    measure(length, |count| {
+        Measurement::of(count, || with_best_pattern(Running { pipeline, job, count }))
+    })
+}
+
+struct Running<'a, P> {
+    pipeline: &'a mut P,
+    job: Job,
+    count: u64,
+}
+
+impl<P: Pipeline> Patterned for Running<'_, P> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run(self, pattern: impl Pattern) -> Result<()> {
+        let depth = depth(self.job) as u64;
+        for serial in 0..self.count + depth {
+            let slot = serial % depth;
+            if serial >= depth {
+                let is_write = self.job.test == Test::Write;
+                let intact = self.pipeline.end(
+                    slot as usize,
+                    #[inline(always)]
+                    |bytes| is_write || pattern.check(bytes, slot),
+                )?;
+                ensure!(intact, "a read returned the wrong bytes");
+            }
+            if serial < self.count {
+                self.pipeline.begin(
+                    slot as usize,
+                    #[inline(always)]
+                    |bytes| pattern.fill(bytes, serial),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Fills the exposed bytes for reading.
+pub fn prepare(exposed: &mut [u8], job: Job) {
+    exposed
+        .chunks_mut(job.size.max(1))
+        .zip(0..)
+        .for_each(|(bytes, slot)| super::pattern::Portable.fill(bytes, slot));
+}
+
+/// Checks the exposed bytes after a last round of `count` writes.
+pub fn verify(exposed: &[u8], job: Job, count: u64) -> Result<()> {
+    let depth = depth(job) as u64;
+    for serial in (count.saturating_sub(depth)..count).filter(|_| job.test == Test::Write) {
+        let bytes = &exposed[(serial % depth) as usize * job.size..][..job.size];
+        ensure!(super::pattern::Portable.check(bytes, serial), "a write left the wrong bytes");
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! Correcting the tcp providers' sockets, whose descriptors libfabric does not give out.
+//!
+//! They lack close-on-exec, so a child process would keep a port or a connection open. And a new
+//! connection's request is read with a blocking call, so a client that sends half of one would stop
+//! the listener; sockets inherit the timeout that is set here from the listening one.
+
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::net::{SocketType, getpeername, getsockname, sockopt};
+
+/// The search upwards ends after this many unused descriptors in a row.
+const GAP_MAX: RawFd = 4096;
+
+/// Finds the socket with these addresses, which the caller keeps open.
+pub(super) fn tame(local: SocketAddr, peer: Option<SocketAddr>) {
+    // Only a hint: the next socket is usually near the last.
+    static LAST: AtomicI32 = AtomicI32::new(0);
+    let (last, mut highest) = (LAST.load(Ordering::Relaxed), 0);
+    for distance in 0..RawFd::MAX / 2 {
+        if distance > last && last + distance > highest + GAP_MAX {
+            return;
+        }
+        for number in [last + distance, last - distance - 1].into_iter().filter(|&it| it >= 0) {
+            // SAFETY: only asking for addresses does no harm, whatever the descriptor is, if any.
+            let socket = unsafe { BorrowedFd::borrow_raw(number) };
+            let name = getsockname(socket);
+            highest = highest.max(if name == Err(Errno::BADF) { 0 } else { number });
+            if name == Ok(local.into())
+                && getpeername(socket).ok().flatten() == peer.map(Into::into)
+                && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
+                && (peer.is_some() || sockopt::socket_acceptconn(socket) == Ok(true))
+            {
+                // Neither can fail on an open socket.
+                let _ = fcntl_setfd(socket, FdFlags::CLOEXEC);
+                let _ = sockopt::set_socket_timeout(
+                    socket,
+                    sockopt::Timeout::Recv,
+                    Some(Duration::from_millis(1)),
+                );
+                return LAST.store(number, Ordering::Relaxed);
+            }
+        }
+    }
+}

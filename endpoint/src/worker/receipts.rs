@@ -1,0 +1,25 @@
+//! What a sender and its worker tell each other beside the ring.
+
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+/// Each side stores with Release and then notifies the other through the outbound ring; the other
+/// loads with Acquire.
+#[derive(Debug, Default)]
+pub(crate) struct Receipts {
+    pub(crate) delivery: Receipt,
+    pub(crate) release: Receipt,
+    /// How far the receiver had read when it was dropped.
+    pub(crate) read: AtomicU64,
+    pub(crate) end_delivered: AtomicBool,
+    /// Transfers that the peer has not done with.
+    pub(crate) offered: AtomicU64,
+    pub(crate) sender_dropped: AtomicBool,
+}
+
+/// A position of the peer's.
+#[derive(Debug, Default)]
+pub(crate) struct Receipt {
+    /// What the sender waits for.
+    pub(crate) wanted: AtomicU64,
+    pub(crate) reached: AtomicU64,
+}

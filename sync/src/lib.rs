@@ -1,0 +1,11 @@
+//! How ringwire's crates wait, and the seam at which loom replaces what they wait with.
+
+mod backoff;
+mod seam;
+mod wait;
+mod wakers;
+
+pub use backoff::Backoff;
+pub use seam::*;
+pub use wait::{Driver, Interrupted, Wait, block_on, set_thread_driver, thread_driver};
+pub use wakers::Wakers;
