@@ -55,6 +55,7 @@ impl Drop for Owner {
 }
 
 impl Ledger {
+    #[inline(never)]
     pub(crate) fn give_back(&self, frame: NonNull<u8>) {
         lock(&self.frames).remove(&(frame.addr().get() - self.region.span().addr().get()));
     }

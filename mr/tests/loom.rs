@@ -49,10 +49,18 @@ fn return_against_steal() {
 
 #[test]
 fn take_against_steal() {
-    model(|pool, _| {
+    [false, true].into_iter().for_each(take_and_steal);
+}
+
+fn take_and_steal(patient: bool) {
+    model(move |pool, _| {
         drop(pool.try_take(WHOLE));
         let other = pool.clone();
         let thief = thread::spawn(move || other.try_take(WHOLE / 2).ok());
+        // Both orders, since loom misses some that begin with this thread's loads.
+        if patient {
+            thread::yield_now();
+        }
         let kept = pool.try_take(WHOLE).ok();
         assert_ne!(thief.join().unwrap().is_some(), kept.is_some());
     });
@@ -67,8 +75,7 @@ fn a_slab_passes_blocks_on_in_order() {
         let spilled = buffers[1].as_ref().unwrap().as_ptr().addr();
         let taker = thread::spawn(move || {
             let taken = other.try_take(WHOLE / 4).ok();
-            taken
-                .inspect(|it| (it.as_ptr().addr() == spilled).then(|| theirs.write()).unwrap_or(()))
+            taken.filter(|it| it.as_ptr().addr() == spilled).inspect(|_| theirs.write())
         });
         bytes.write();
         buffers[..3].fill_with(|| None);

@@ -222,7 +222,7 @@ fn a_child_process_keeps_no_socket_open(wire: Wire) {
         for file in String::from_utf8(inherited).unwrap().lines() {
             let inode = file.strip_prefix("socket:").map(|inode| inode.trim_matches(['[', ']']));
             let is_connection = inode.is_some_and(|inode| tcp.contains(&format!(" {inode} ")));
-            assert!(!is_connection && (sender.endpoint().mode().is_some() || file.starts_with('/') && !file.contains("memfd")), "{file}");
+            assert!(!is_connection && (sender.endpoint().mode().is_some() || !file.contains("memfd") && !file.contains("anon_inode") && inode.is_none()), "{file}");
         }
     });
     peer.finish();

@@ -1,7 +1,8 @@
 //! Each thread's stack of free blocks for each class.
 //!
-//! Only the owner fills a slot, with a plain store. Anyone empties one, with a swap. So a thread
-//! that is short of memory can take what an idle one has cached, and no cache strands the budget.
+//! A thread that is short of memory raids the others' caches, so none strands the budget. The raider
+//! pays for that: it raises a flag, runs the heavy barrier, and takes only slots below the top. An
+//! owner lowers the top and then looks at the flag, and only during a raid needs an atomic swap.
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
@@ -9,7 +10,10 @@ use std::ptr::{self, NonNull};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ringwire_sync::{AtomicPtr, Ordering, local, model_has_failed};
+use ringwire_sync::{
+    AtomicBool, AtomicPtr, AtomicUsize, Ordering, Scope, heavy_barrier, light_barrier, local,
+    model_has_failed,
+};
 
 use super::slab::{CLASSES, Class, Slab};
 use super::{CLOSED, Inner};
@@ -20,31 +24,59 @@ use crate::{Buffer, HUGEPAGE_SIZE, MemoryError};
 const DEPTH_MAX: usize = if cfg!(ringwire_loom) { 2 } else { 64 };
 
 /// The part of a cache that other threads can reach.
-pub(super) struct Shelf([[AtomicPtr<u8>; DEPTH_MAX]; CLASSES]);
+pub(super) struct Shelf {
+    raided: AtomicBool,
+    rows: [Row; CLASSES],
+}
 
-impl Shelf {
-    pub(super) fn count(&self, class: Class) -> usize {
-        self.0[class.index()].iter().filter(|slot| !slot.load(Ordering::Relaxed).is_null()).count()
-    }
+/// The slots below `top` hold blocks, or null where a raid took them. The rest mean nothing.
+struct Row {
+    top: AtomicUsize,
+    slots: [AtomicPtr<u8>; DEPTH_MAX],
+}
 
-    pub(super) fn steal(&self) -> impl Iterator<Item = NonNull<u8>> {
-        self.0
-            .iter()
-            .flatten()
-            .filter(|slot| !slot.load(Ordering::Relaxed).is_null())
-            .filter_map(empty)
+impl Row {
+    fn filled(&self) -> impl Iterator<Item = &AtomicPtr<u8>> {
+        // Acquire pairs with `Cache::push`, which filled the slots below.
+        let top = self.top.load(Ordering::Acquire);
+        self.slots[..top].iter().filter(|slot| !slot.load(Ordering::Relaxed).is_null())
     }
 }
 
-#[inline(always)]
+impl Shelf {
+    pub(super) fn count(&self, class: Class) -> usize {
+        self.rows[class.index()].filled().count()
+    }
+
+    /// Takes every cached block. Raids must not overlap.
+    pub(super) fn raid(
+        shelves: impl Iterator<Item = Arc<Self>>,
+        mut take: impl FnMut(NonNull<u8>),
+    ) {
+        let stocked: Vec<_> =
+            shelves.filter(|it| it.rows.iter().flat_map(Row::filled).next().is_some()).collect();
+        if stocked.is_empty() {
+            return;
+        }
+        stocked.iter().for_each(|shelf| shelf.raided.store(true, Ordering::Relaxed));
+        // Pairs with `Cache::pop`: an owner that misses the flag has lowered its top by now.
+        heavy_barrier(Scope::Process);
+        for shelf in stocked {
+            shelf.rows.iter().flat_map(Row::filled).filter_map(empty).for_each(&mut take);
+            // Release pairs with `Cache::pop`, which so sees the emptied slots.
+            shelf.raided.store(false, Ordering::Release);
+        }
+    }
+}
+
+#[cold]
 fn empty(slot: &AtomicPtr<u8>) -> Option<NonNull<u8>> {
     // Acquire pairs with `Cache::push`, so the owner's accesses to the block are over.
     NonNull::new(slot.swap(ptr::null_mut(), Ordering::Acquire))
 }
 
-/// The owner's view of one class. Slots from `top` up are empty; those below may have been stolen.
+/// What only the owner needs of one class.
 struct Stack {
-    top: Cell<usize>,
     depth: usize,
     /// The slab of the block in each slot.
     slabs: [Cell<NonNull<Slab>>; DEPTH_MAX],
@@ -113,7 +145,7 @@ fn take_slowly(
     class: Class,
 ) -> Result<(NonNull<Slab>, NonNull<u8>), MemoryError> {
     let cache = find(pool);
-    while cache.stacks[class.index()].top.get() > 0 {
+    while cache.top(class) > 0 {
         if let Some(cached) = cache.pop(class) {
             return Ok(cached);
         }
@@ -161,13 +193,15 @@ unsafe fn put_slowly(slab: NonNull<Slab>, block: NonNull<u8>) {
 
 impl Cache {
     fn new(pool: &Arc<Inner>) -> Rc<Self> {
-        let shelf = Arc::new(Shelf(std::array::from_fn(|_| {
-            std::array::from_fn(|_| AtomicPtr::new(ptr::null_mut()))
-        })));
+        let row = |_| Row {
+            top: AtomicUsize::new(0),
+            slots: std::array::from_fn(|_| AtomicPtr::new(ptr::null_mut())),
+        };
+        let shelf =
+            Arc::new(Shelf { raided: AtomicBool::new(false), rows: std::array::from_fn(row) });
         ringwire_sync::lock(&pool.stock).add_shelf(&shelf);
         let mut classes = Class::all();
         let stacks = std::array::from_fn(|_| Stack {
-            top: Cell::new(0),
             depth: classes
                 .next()
                 .map_or(0, |class| (2 * HUGEPAGE_SIZE / class.size()).clamp(1, DEPTH_MAX)),
@@ -177,28 +211,41 @@ impl Cache {
         Rc::new(Self { pool: pool.clone(), shelf, stacks })
     }
 
-    /// Empties the top slot, whose block may have been stolen.
+    #[inline(always)]
+    fn top(&self, class: Class) -> usize {
+        // Only this thread writes it.
+        self.shelf.rows[class.index()].top.load(Ordering::Relaxed)
+    }
+
+    /// Empties the top slot, whose block a raid may have taken.
     #[inline(always)]
     fn pop(&self, class: Class) -> Option<(NonNull<Slab>, NonNull<u8>)> {
-        let stack = &self.stacks[class.index()];
-        let top = stack.top.get().wrapping_sub(1);
-        let slab = stack.slabs.get(top)?.get();
-        stack.top.set(top);
-        Some((slab, empty(&self.shelf.0[class.index()][top])?))
+        let (shelf, top) = (&*self.shelf, self.top(class).wrapping_sub(1));
+        let (row, slab) =
+            (&shelf.rows[class.index()], self.stacks[class.index()].slabs.get(top)?.get());
+        // Release, as in `push`: a raider that reads this value relies on the slots below.
+        row.top.store(top, Ordering::Release);
+        // This and the Acquire pair with `Shelf::raid`.
+        light_barrier();
+        let block = match shelf.raided.load(Ordering::Acquire) {
+            true => empty(&row.slots[top]),
+            false => NonNull::new(row.slots[top].load(Ordering::Relaxed)),
+        };
+        Some((slab, block?))
     }
 
     /// Returns whether there was room.
     #[inline(always)]
     fn push(&self, class: Class, slab: NonNull<Slab>, block: NonNull<u8>) -> bool {
-        let stack = &self.stacks[class.index()];
-        let top = stack.top.get();
-        if top >= stack.depth.min(DEPTH_MAX) {
+        let (stack, row, top) =
+            (&self.stacks[class.index()], &self.shelf.rows[class.index()], self.top(class));
+        if top >= stack.depth || top >= DEPTH_MAX {
             return false;
         }
         stack.slabs[top].set(slab);
-        stack.top.set(top + 1);
-        // Release pairs with `empty`.
-        self.shelf.0[class.index()][top].store(block.as_ptr(), Ordering::Release);
+        // These pair with `empty` and with `Row::filled`.
+        row.slots[top].store(block.as_ptr(), Ordering::Release);
+        row.top.store(top + 1, Ordering::Release);
         true
     }
 
@@ -228,7 +275,7 @@ impl Cache {
         let mut run: Option<(NonNull<Slab>, usize, u64)> = None;
         // SAFETY: these blocks were claimed, and are in no slot any more.
         let release = |(slab, word, bits)| unsafe { Slab::release(slab, word, bits) };
-        while self.stacks[class.index()].top.get() > keep {
+        while self.top(class) > keep {
             let Some((slab, block)) = self.pop(class) else { continue };
             // SAFETY: the slab stays while this block is claimed.
             let (word, bit) = unsafe { slab.as_ref() }.mark(block);

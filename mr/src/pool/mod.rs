@@ -215,17 +215,19 @@ impl Inner {
         // Pairs with the heavy barriers in `Waiting::new` and `Open::drop`.
         light_barrier();
         if self.attention.load(Ordering::Relaxed) != 0 {
-            // A waker that this runs may drop the cache that `self` is borrowed from.
-            self.clone().attend();
+            self.attend();
         }
     }
 
     #[cold]
-    fn attend(&self) {
-        if self.attention.load(Ordering::Relaxed) & CLOSED != 0 {
-            self.with_stock(|stock| stock.dissolve(self));
+    #[inline(never)]
+    fn attend(self: &Arc<Self>) {
+        // A waker that this runs may drop the cache that `self` is borrowed from.
+        let pool = self.clone();
+        if pool.attention.load(Ordering::Relaxed) & CLOSED != 0 {
+            pool.with_stock(|stock| stock.dissolve(&pool));
         }
-        self.waiters.wake_all();
+        pool.waiters.wake_all();
     }
 
     /// What `change` unmaps is dropped outside the lock, since that wakes other people's wakers.

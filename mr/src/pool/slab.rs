@@ -31,6 +31,8 @@ impl Class {
 
     #[inline(always)]
     pub(super) fn index(self) -> usize {
+        // SAFETY: every constructor keeps it so. Saying it spares the hot paths their bounds checks.
+        unsafe { std::hint::assert_unchecked(usize::from(self.0) < CLASSES) };
         usize::from(self.0)
     }
 

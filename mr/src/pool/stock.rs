@@ -172,14 +172,12 @@ impl Stock {
 
     /// Returns every thread's cached blocks to their slabs.
     fn steal(&mut self) {
-        for shelf in self.shelves.iter().filter_map(Weak::upgrade) {
-            for block in shelf.steal() {
-                let (_, slab) = self.slabs.range(..=block).next_back().expect("a block has a slab");
-                let (word, bit) = slab.mark(block);
-                // SAFETY: the cache had claimed the block, and has lost it to us.
-                unsafe { Slab::release(NonNull::from(&**slab), word, bit) };
-            }
-        }
+        Shelf::raid(self.shelves.iter().filter_map(Weak::upgrade), |block| {
+            let (_, slab) = self.slabs.range(..=block).next_back().expect("a block has a slab");
+            let (word, bit) = slab.mark(block);
+            // SAFETY: the cache had claimed the block, and has lost it to us.
+            unsafe { Slab::release(NonNull::from(&**slab), word, bit) };
+        });
     }
 
     /// Turns the slabs that have no block out into free chunks.
