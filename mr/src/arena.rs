@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::pages::settle;
-use crate::{Backing, HUGEPAGE_SIZE, Memory, MemoryError, Pages};
+use crate::{Backing, HUGEPAGE_SIZE, Memory, MemoryError, Placement};
 
 /// Zeroed, prefaulted, page-aligned private memory.
 #[derive(Debug)]
@@ -33,7 +33,8 @@ impl Arena {
     const SIZE_MAX: usize = 1 << 46;
 
     /// Makes an arena of at least `size` bytes: whole pages, or whole hugepages from 2 MiB up.
-    pub fn new(size: usize, pages: Pages) -> Result<Self, MemoryError> {
+    pub fn new(size: usize, placement: impl Into<Placement>) -> Result<Self, MemoryError> {
+        let Placement { pages, node } = placement.into();
         if !(1..=Self::SIZE_MAX).contains(&size) {
             return Err(MemoryError::Size { size, min: 1, max: Self::SIZE_MAX });
         }
@@ -46,7 +47,7 @@ impl Arena {
         };
         let reserved = arena.backing == Backing::Reserved;
         // SAFETY: the arena owns this writable range.
-        let settled = unsafe { settle(arena.base, size, huge && !reserved) }?;
+        let settled = unsafe { settle(arena.base, size, huge && !reserved, node) }?;
         if !reserved {
             arena.backing = pages.accept(settled, size)?;
         }

@@ -24,7 +24,7 @@ pub use frozen::{Frozen, range_within};
 pub use lender::{FrameError, Lender};
 pub use memfd::SharedPage;
 pub use mirror::Mirror;
-pub use pages::{Backing, HUGEPAGE_SIZE, Pages};
+pub use pages::{Backing, HUGEPAGE_SIZE, Pages, Placement};
 pub use pool::{ClassUsage, Holder, Pool, PoolConfig, RegionSpan, Tally, Usage};
 pub use region::Region;
 pub use registration::{Access, Memory, MrMode, Registrar, Registration, RemoteWindow};

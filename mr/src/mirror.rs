@@ -9,7 +9,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::pages::settle;
 use crate::pool::RingLease;
-use crate::{Backing, HUGEPAGE_SIZE, Memory, MemoryError, Pages, memfd};
+use crate::{Backing, HUGEPAGE_SIZE, Memory, MemoryError, Pages, Placement, memfd};
 
 /// Prefaulted memory in which byte `i` and byte `i + capacity` are the same byte, so that any range
 /// of up to `capacity` bytes is one slice, even across the end.
@@ -35,13 +35,16 @@ impl Mirror {
     /// Makes zeroed memory of at least `capacity` bytes, and the descriptor by which another
     /// process can [`attach`](Self::attach) it. The capacity is rounded up to a power of two and to
     /// a page.
-    pub fn new(capacity: usize, pages: Pages) -> Result<(Self, OwnedFd), MemoryError> {
-        let capacity = Self::round(capacity)?;
+    pub fn new(
+        capacity: usize,
+        placement: impl Into<Placement>,
+    ) -> Result<(Self, OwnedFd), MemoryError> {
+        let (capacity, placement) = (Self::round(capacity)?, placement.into());
         let create = |flags| {
             let file = memfd::create(capacity, flags)?;
-            Ok((Self::map(file.as_fd(), capacity, pages)?, file))
+            Ok((Self::map(file.as_fd(), capacity, placement)?, file))
         };
-        if pages.wants_huge(capacity)
+        if placement.pages.wants_huge(capacity)
             && let Ok(reserved) = create(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
         {
             return Ok(reserved);
@@ -57,7 +60,7 @@ impl Mirror {
     ) -> Result<Self, MemoryError> {
         let capacity = Self::round(capacity)?;
         memfd::verify(file, capacity)?;
-        Self::map(file, capacity, pages)
+        Self::map(file, capacity, pages.into())
     }
 
     /// The length of one view.
@@ -82,7 +85,11 @@ impl Mirror {
         Ok(size.next_power_of_two().max(rustix::param::page_size()))
     }
 
-    fn map(file: BorrowedFd<'_>, capacity: usize, pages: Pages) -> Result<Self, MemoryError> {
+    fn map(
+        file: BorrowedFd<'_>,
+        capacity: usize,
+        Placement { pages, node }: Placement,
+    ) -> Result<Self, MemoryError> {
         let system = fs::fstatfs(file).map_err(MemoryError::os("fstatfs"))?;
         let reserved = system.f_type == libc::HUGETLBFS_MAGIC;
         if reserved && (system.f_bsize as usize != HUGEPAGE_SIZE || capacity < HUGEPAGE_SIZE) {
@@ -111,7 +118,7 @@ impl Mirror {
         let base = NonNull::new(base).expect("mmap never returns page zero");
         // SAFETY: both views were just mapped, writable.
         let backing =
-            unsafe { settle(base, 2 * capacity, !reserved && pages.wants_huge(capacity)) }?;
+            unsafe { settle(base, 2 * capacity, !reserved && pages.wants_huge(capacity), node) }?;
         let backing = pages.accept(if reserved { Backing::Reserved } else { backing }, capacity)?;
         Ok(Self { base, capacity, backing, lease: None, _addresses: addresses })
     }

@@ -26,6 +26,21 @@ pub enum Pages {
     Plain,
 }
 
+/// Which pages to ask for, and where.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// Their kind.
+    pub pages: Pages,
+    /// The NUMA node to prefer. By default, that of the thread that asks.
+    pub node: Option<u32>,
+}
+
+impl From<Pages> for Placement {
+    fn from(pages: Pages) -> Self {
+        Self { pages, node: None }
+    }
+}
+
 /// The pages that a mapping really got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backing {
@@ -70,7 +85,24 @@ pub(crate) unsafe fn settle(
     base: NonNull<u8>,
     len: usize,
     huge: bool,
+    node: Option<u32>,
 ) -> Result<Backing, MemoryError> {
+    if let Some(node) = node {
+        let mut nodes = [0u64; 16];
+        nodes.iter_mut().skip(node as usize / 64).take(1).for_each(|word| *word = 1 << (node % 64));
+        // SAFETY: a policy for the caller's mapping. It is a preference, so failing is no fault.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                base.as_ptr(),
+                len,
+                libc::MPOL_PREFERRED,
+                &nodes,
+                1025usize,
+                0,
+            )
+        };
+    }
     let advise = |offset: usize, len: usize, advice| {
         // SAFETY: the range is inside the caller's mapping, and no advice used here changes bytes.
         unsafe { madvise(base.add(offset).as_ptr().cast(), len, advice) }

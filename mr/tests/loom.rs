@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
 use loom::thread;
-use ringwire_mr::{Pages, Pool, PoolConfig};
+use ringwire_mr::{Pool, PoolConfig};
 use ringwire_sync::Wait;
 
 const WHOLE: usize = 2 << 20;
@@ -29,7 +29,7 @@ fn model(body: impl Fn(Pool, Arc<Bytes>) + Send + Sync + 'static) {
     builder.preemption_bound.get_or_insert(2);
     builder.max_branches = 20_000;
     builder.check(move || {
-        let config = PoolConfig { budget: WHOLE, fixed: Some(WHOLE), pages: Pages::Best };
+        let config = PoolConfig { budget: WHOLE, fixed: Some(WHOLE), ..PoolConfig::default() };
         body(Pool::new(&config).unwrap(), Arc::new(Bytes(UnsafeCell::new(()))));
     });
 }

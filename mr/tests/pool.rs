@@ -111,8 +111,9 @@ fn memory_outlives_its_pool_only_until_it_comes_back() {
 
 #[test]
 fn a_fixed_pool_keeps_its_regions() {
-    let pool = Pool::new(&PoolConfig { budget: 9 * MIB, fixed: Some(8 * MIB), pages: Pages::Best })
-        .unwrap();
+    let pool =
+        Pool::new(&PoolConfig { budget: 9 * MIB, fixed: Some(8 * MIB), ..PoolConfig::default() })
+            .unwrap();
     let (arenas, (ring, _)) = (pool.regions(), pool.mirror(MIB, Pages::Best).unwrap());
     for size in [4096, 8 * MIB] {
         for buffer in take_all(&pool, size) {
@@ -168,7 +169,7 @@ proptest! {
         fixed in any::<bool>(),
     ) {
         const BUDGET: usize = 16 * MIB;
-        let pool = Pool::new(&PoolConfig { budget: BUDGET, fixed: fixed.then_some(BUDGET), pages: Pages::Best }).unwrap();
+        let pool = Pool::new(&PoolConfig { budget: BUDGET, fixed: fixed.then_some(BUDGET), ..PoolConfig::default() }).unwrap();
         let (mut buffers, mut rings) = (Vec::<Buffer>::new(), Vec::new());
         for (action, shift, choice) in steps {
             match action {
@@ -186,5 +187,17 @@ proptest! {
         }
         drop((buffers, rings));
         prop_assert!(pool.try_take(BUDGET).is_ok());
+    }
+}
+
+#[test]
+fn buffers_may_be_other_peoples_epoch_garbage() {
+    let pool = pool(512 * MIB);
+    for round in 0..5000 {
+        let buffers = [(); 40].map(|()| pool.try_take(64 << (round % 8)).unwrap());
+        crossbeam_epoch::pin().defer(|| drop(buffers));
+    }
+    while pool.usage().taken > 0 {
+        crossbeam_epoch::pin().flush();
     }
 }

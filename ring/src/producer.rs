@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::task::{Poll, Waker};
 
 use crate::pacer::{GATHERED, Pacer};
-use crate::wait::wait_for;
+use crate::wait::{or_closed, poll_for, wait_for};
 use crate::{Fault, Ring, SendError, Side, Wait};
 use ringwire_sync::Ordering;
 
@@ -52,54 +53,31 @@ impl Producer {
         self.limit - capacity
     }
 
-    /// Fails if the consumer is gone.
-    #[inline]
-    pub fn check_open(&self) -> Result<(), SendError> {
-        if self.is_open() { Ok(()) } else { Err(self.why_closed()) }
-    }
-
     #[inline(always)]
     pub(crate) fn is_open(&self) -> bool {
         !self.ring.has_ended(Side::Consumer)
     }
 
-    #[cold]
-    fn why_closed(&self) -> SendError {
-        match self.ring.ending(Side::Consumer) {
-            Some(Ok(())) => SendError::Closed,
-            Some(Err(fault)) => self.ring.fault().unwrap_or(fault).into(),
-            None => Fault::Corrupt.into(),
-        }
+    /// Whether there is room for `len` bytes, after a look.
+    fn look_for_room(&mut self, len: usize) -> Option<Result<(), SendError>> {
+        let open = self.ring.check_open();
+        self.refresh();
+        or_closed(open, (self.room() >= len).then_some(()))
     }
 
-    /// Waits until `ready` returns something. Whoever changes its answer must
-    /// [`notify`](Ring::notify) this side, as the consumer does when it releases.
-    #[inline]
-    pub fn wait_for<T>(
-        &mut self,
-        wait: Wait,
-        mut ready: impl FnMut(&mut Self) -> Option<T>,
-    ) -> Result<T, SendError> {
-        wait_for(self, Side::Producer, wait, |this| {
-            // Read first: what the consumer did before it ended still counts.
-            let open = this.check_open();
-            let open = open.and(this.ring.fault().map_or(Ok(()), |fault| Err(fault.into())));
-            ready(this).map(Ok).or(open.err().map(Err))
-        })?
+    pub(crate) fn poll_room(&mut self, len: usize, waker: &Waker) -> Poll<Result<(), SendError>> {
+        poll_for(self, Side::Producer, waker, |this| this.look_for_room(len))
     }
 
     /// Waits until there is room for `len` bytes, which must be at most the capacity.
     pub fn wait_for_room(&mut self, len: usize, wait: Wait) -> Result<(), SendError> {
-        self.check_open()?;
+        self.ring.check_open()?;
         if self.ring.has_ended(Side::Producer) {
             return Err(SendError::Closed);
         } else if self.room() >= len {
             return Ok(());
         }
-        self.wait_for(wait, |this| {
-            this.refresh();
-            (this.room() >= len).then_some(())
-        })?;
+        wait_for(self, Side::Producer, wait, |this| this.look_for_room(len))??;
         let room = self.room();
         if room < GATHERED as usize && len < room / 2 && self.pacer.pause() {
             self.refresh();
@@ -111,14 +89,8 @@ impl Producer {
     /// The [`room`](Self::room), to write in. It holds what an earlier lap left there.
     #[inline]
     pub fn space(&mut self) -> &mut [u8] {
-        self.space_at(0, self.room())
-    }
-
-    #[inline]
-    pub(crate) fn space_at(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        assert!(offset + len <= self.room());
         // SAFETY: this is the ring's one producer, and the range is below its limit.
-        unsafe { self.ring.storage.bytes_mut(self.committed + offset as u64, len) }
+        unsafe { self.ring.storage.bytes_mut(self.committed, self.room()) }
     }
 
     /// Publishes the first `len` bytes of the [`space`](Self::space), and returns the position
@@ -150,7 +122,7 @@ impl Producer {
     /// Ends the stream at the committed position. Only the first ending counts, and a ring that
     /// has failed does not end cleanly: the failure may be why its producer stopped.
     pub fn finish(&mut self, ending: Result<(), Fault>) {
-        let failure = match self.check_open() {
+        let failure = match self.ring.check_open() {
             Err(SendError::Failed(fault)) => Some(fault),
             _ => self.ring.fault(),
         };

@@ -2,13 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::future::poll_fn;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use crate::holds::Holds;
 use crate::record::{HEADER, Header, Kind, LARGE, message_size_max, span};
-use crate::{Consumer, Fault, RecvError, Ring, Wait};
+use crate::wait::poll_for;
+use crate::{Consumer, Fault, RecvError, Ring, Side, Wait};
 use ringwire_sync::model_has_failed;
 
 /// Reads messages from a ring. Dropping it fails the writer's next call.
@@ -73,6 +76,25 @@ impl Reader {
             _ => self.wait_for_message(wait)?,
         };
         Ok(Message { reader: self, len })
+    }
+
+    /// Whether receiving would return at once, with a message or an error. If not, `waker` is woken
+    /// when it is worth asking again.
+    #[inline]
+    pub fn poll_ready(&mut self, waker: &Waker) -> Poll<()> {
+        if matches!(self.find(0), Found::Message(_)) {
+            return Poll::Ready(());
+        }
+        poll_for(self, Side::Consumer, waker, |this| {
+            (this.wait_for_message(Wait::Never) != Err(RecvError::Empty)).then_some(())
+        })
+    }
+
+    /// Like [`recv`](Self::recv), as a future that is safe to cancel.
+    #[inline]
+    pub async fn recv_async(&mut self) -> Result<Message<'_>, RecvError> {
+        poll_fn(|context| self.poll_ready(context.waker())).await;
+        self.try_recv()
     }
 
     /// Receives the next message or descriptor, and says whether it is a descriptor.
@@ -157,6 +179,12 @@ impl Reader {
     unsafe fn payload(&self, offset: usize, len: usize) -> &[u8] {
         // SAFETY: the record has arrived, and is released only through `&mut self`.
         unsafe { self.ring().storage.bytes(self.position(offset + HEADER), len) }
+    }
+}
+
+impl AsRef<Ring> for Reader {
+    fn as_ref(&self) -> &Ring {
+        self.ring()
     }
 }
 
@@ -285,6 +313,14 @@ impl Drop for RecvBatch<'_> {
 pub struct Messages<'a> {
     reader: &'a Reader,
     read: &'a mut usize,
+}
+
+impl<'a> Messages<'a> {
+    /// The next message, which is still the next afterwards.
+    #[inline]
+    pub fn peek(&mut self) -> Option<&'a [u8]> {
+        self.next().inspect(|message| *self.read -= span(message.len()))
+    }
 }
 
 impl<'a> Iterator for Messages<'a> {

@@ -1,10 +1,16 @@
 //! The record format. Users store it, so it never changes; `docs/formats.md` describes it.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use crate::SendError;
 
 pub(crate) const HEADER: usize = 8;
 const LEN_BITS: u32 = 29;
 
 /// From this size on, a message is worth aligning to cache lines, and is a burst by itself.
 pub(crate) const LARGE: usize = 1024;
+const CACHE_LINE: usize = 64;
 
 /// The largest payload alignment.
 pub const ALIGN_MAX: usize = 4096;
@@ -28,6 +34,30 @@ impl Header {
         Self((kind as u64) << LEN_BITS | len as u64)
     }
 
+    /// # Safety
+    ///
+    /// `record` is the start of a record that the caller may write.
+    #[inline(always)]
+    pub(crate) unsafe fn write(self, record: NonNull<u8>) {
+        // SAFETY: the caller's promise; records are aligned.
+        unsafe { record.cast().write(self.0.to_le()) }
+    }
+
+    /// Makes a message of `reserved` bytes one of `len`, with a zeroed tail.
+    ///
+    /// # Safety
+    ///
+    /// As for `write`.
+    #[inline]
+    pub(crate) unsafe fn shorten(record: NonNull<u8>, reserved: usize, len: usize) {
+        assert!(len <= reserved, "committed {len} bytes of a slot of {reserved}");
+        // SAFETY: the shorter record lies within the longer.
+        unsafe {
+            record.add(HEADER + len).write_bytes(0, span(len) - HEADER - len);
+            Self::new(Kind::Message, len).write(record);
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn len(self) -> usize {
         self.0 as usize & ((1 << LEN_BITS) - 1)
@@ -43,6 +73,46 @@ impl Header {
 #[inline(always)]
 pub(crate) fn span(len: usize) -> usize {
     HEADER + ((len + 7) & !7)
+}
+
+/// A record that can fit a ring, wherever it starts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub(crate) len: usize,
+    align: usize,
+}
+
+impl Shape {
+    /// `staged` bytes come before it in its batch.
+    #[inline(always)]
+    pub(crate) fn new(
+        len: usize,
+        align: usize,
+        staged: usize,
+        len_max: usize,
+    ) -> Result<Self, SendError> {
+        if !align.is_power_of_two() || align > ALIGN_MAX {
+            return Err(SendError::Alignment(align));
+        }
+        // The worst padding counts, so that the limit does not depend on the position.
+        let overhead = staged + align.saturating_sub(HEADER);
+        if len > len_max || overhead > len_max - len {
+            return Err(SendError::TooLarge { len, limit: len_max.saturating_sub(overhead) });
+        }
+        // A large payload is much quicker to write and read in whole cache lines.
+        let is_worth_aligning = len >= LARGE && staged + len + CACHE_LINE <= len_max;
+        Ok(Self { len, align: if is_worth_aligning { align.max(CACHE_LINE) } else { align } })
+    }
+
+    /// The padding that it needs if it would otherwise start at `position`.
+    #[inline(always)]
+    pub(crate) fn padding(self, position: u64) -> usize {
+        if self.align > HEADER {
+            (position as usize + HEADER).wrapping_neg() & (self.align - 1)
+        } else {
+            0
+        }
+    }
 }
 
 /// The largest message in a ring of `capacity` bytes of which a wire keeps `slack` for itself.

@@ -7,7 +7,7 @@ use ringwire_mr::{MemoryError, Mirror, SharedPage};
 
 use crate::signal::{Signal, is_waiting};
 use crate::storage::{Control, Storage};
-use crate::{Consumer, Fault, Producer};
+use crate::{Consumer, Fault, Producer, SendError};
 use ringwire_sync::{AtomicU32, Ordering, Scope, heavy_barrier, register_for_barriers};
 
 /// One of a ring's two sides.
@@ -102,6 +102,11 @@ impl Ring {
         self.ending(Side::Consumer).is_some()
     }
 
+    /// Whether either side has ended of its own accord.
+    pub fn is_over(&self) -> bool {
+        [Side::Producer, Side::Consumer].into_iter().any(|side| self.ending(side) == Some(Ok(())))
+    }
+
     /// How far the producer says that it has committed.
     pub fn committed(&self) -> u64 {
         // A figure to report: no bytes are read on the strength of it.
@@ -122,10 +127,23 @@ impl Ring {
         let _ = self.local.fault.compare_exchange(0, code, Ordering::Release, Ordering::Relaxed);
         // The producer looks at this one word for each message.
         self.end(Side::Consumer, Err(Fault::PeerLost));
-        self.signal(Side::Consumer).wake_always(self.flag(Side::Consumer));
+        [Side::Producer, Side::Consumer].into_iter().for_each(|side| self.relay(side));
     }
 
-    pub(crate) fn fault(&self) -> Option<Fault> {
+    /// Fails if the consumer is gone, or the ring has failed.
+    #[inline]
+    pub fn check_open(&self) -> Result<(), SendError> {
+        match self.ending(Side::Consumer) {
+            Some(Ok(())) => Err(SendError::Closed),
+            ending => self
+                .fault()
+                .or(ending.and_then(Result::err))
+                .map_or(Ok(()), |fault| Err(fault.into())),
+        }
+    }
+
+    /// Why it has failed, if this process has found that it has.
+    pub fn fault(&self) -> Option<Fault> {
         // Pairs with `fail`.
         Fault::decode(self.local.fault.load(Ordering::Acquire))?.err()
     }
@@ -135,7 +153,9 @@ impl Ring {
         let ended = &self.storage.control().flags.0.ended[side as usize];
         let code = Fault::encode(Some(ending));
         // Release pairs with `ending`, which so sees the side's last position.
-        let _ = ended.compare_exchange(0, code, Ordering::Release, Ordering::Relaxed);
+        if ended.compare_exchange(0, code, Ordering::Release, Ordering::Relaxed).is_err() {
+            return;
+        }
         let other = if side == Side::Producer { Side::Consumer } else { Side::Producer };
         self.signal(other).wake_always(self.flag(other));
     }
@@ -181,6 +201,12 @@ impl Ring {
     /// [`barrier`](Self::barrier) and look once more before sleeping.
     pub fn arm(&self, side: Side) {
         self.signal(side).arm_waker(self.flag(side));
+    }
+
+    /// Like [`arm`](Self::arm), and has `waker` woken too, once.
+    pub fn arm_with(&self, side: Side, waker: &Waker) {
+        self.signal(side).tasks.register(waker);
+        self.arm(side);
     }
 
     /// Orders this thread's [`arm`](Self::arm) calls before its next look. On a private ring it

@@ -6,7 +6,7 @@
 use std::task::Waker;
 use std::time::Duration;
 
-use ringwire_sync::{AtomicU32, Futex, Mutex, Ordering, light_barrier, lock};
+use ringwire_sync::{AtomicU32, Futex, Mutex, Ordering, Wakers, light_barrier, lock};
 
 const THREAD: u32 = 1;
 const WAKER: u32 = 2;
@@ -15,7 +15,10 @@ const WAKER: u32 = 2;
 #[derive(Debug, Default)]
 pub(crate) struct Signal {
     futex: Futex,
+    /// Woken every time.
     waker: Mutex<Option<Waker>>,
+    /// Woken once.
+    pub(crate) tasks: Wakers,
 }
 
 /// Whether a side waits. Call it after publishing what that side waits for.
@@ -48,6 +51,7 @@ impl Signal {
         if how & WAKER != 0 {
             let waker = lock(&self.waker).clone();
             waker.into_iter().for_each(Waker::wake);
+            self.tasks.wake_all();
         }
     }
 

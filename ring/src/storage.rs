@@ -9,6 +9,7 @@ use ringwire_mr::{Memory, Mirror, SharedPage};
 use ringwire_sync::{AtomicU32, AtomicU64};
 
 use crate::accesses::Accesses;
+use crate::record::{HEADER, Header, Kind, span};
 
 /// Two cache lines, because x86 prefetches them in pairs.
 #[derive(Debug, Default)]
@@ -149,6 +150,56 @@ impl Storage {
         self.note_write(position, len);
         // SAFETY: the mirror makes the range contiguous, and the consumer keeps off it.
         unsafe { std::slice::from_raw_parts_mut(self.address(position).as_ptr(), len) }
+    }
+
+    /// Starts taking the cache line at `position` away from the consumer's core.
+    #[inline(always)]
+    pub(crate) fn prefetch_to_write(&self, position: u64) {
+        let _address = self.address(position).as_ptr();
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch has no effect that a program can see. The intrinsic for this one needs
+        // a target feature, without which it fetches for reading.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        }
+    }
+
+    /// Writes a message's header and zeroes its tail, and returns where it starts. Zeroing now, not
+    /// on commit, avoids a load that waits for the caller's stores.
+    ///
+    /// # Safety
+    ///
+    /// The record's bytes are the caller's to write, and `start` is a multiple of eight.
+    #[inline(always)]
+    pub(crate) unsafe fn begin_record(&self, start: u64, len: usize) -> NonNull<u8> {
+        let record = self.address(start);
+        self.note_write(start, span(len));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !len.is_multiple_of(8) {
+                record.add(span(len) - 8).cast().write(0u64);
+            }
+            Header::new(Kind::Message, len).write(record);
+        }
+        record
+    }
+
+    /// Makes the range a padding record, unless it is empty.
+    ///
+    /// # Safety
+    ///
+    /// As for `begin_record`.
+    #[inline(always)]
+    pub(crate) unsafe fn pad(&self, range: std::ops::Range<u64>) {
+        if let Some(len) = ((range.end - range.start) as usize).checked_sub(HEADER) {
+            let record = self.address(range.start);
+            self.note_write(range.start, span(len));
+            // SAFETY: the caller's promise.
+            unsafe {
+                Header::new(Kind::Padding, len).write(record);
+                record.add(HEADER).write_bytes(0, len);
+            }
+        }
     }
 
     /// Copies out one little-endian word, once, whatever another process does to it meanwhile.

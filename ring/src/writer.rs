@@ -1,15 +1,15 @@
 //! Writing records in place.
 #![allow(unsafe_code)]
 
+use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use crate::record::{ALIGN_MAX, HEADER, Header, Kind, LARGE, message_size_max, span};
-use crate::{Fault, Producer, Ring, SendError, Wait};
+use crate::record::{HEADER, Header, Kind, Shape, message_size_max, span};
+use crate::{Fault, Producer, Ring, SendError, SharedWriter, Wait};
 use ringwire_sync::thread_driver;
-
-const CACHE_LINE: usize = 64;
 
 /// Writes messages into a ring. Dropping it ends the stream: cleanly, unless by a panic.
 #[derive(Debug)]
@@ -105,20 +105,27 @@ impl Writer {
         SendBatch { writer: self, staged: 0 }
     }
 
-    /// Waits until `ready` returns something; see [`Producer::wait_for`]. It is given
-    /// `protect_start`.
-    pub fn wait_for<T>(
-        &mut self,
-        wait: Wait,
-        mut ready: impl FnMut(u64) -> Option<T>,
-    ) -> Result<T, SendError> {
-        self.producer.wait_for(wait, |producer| ready(producer.refresh()))
+    /// Whether a message of `len` bytes can be reserved at once. If not, `waker` is woken when it is
+    /// worth asking again.
+    #[inline]
+    pub fn poll_room(&mut self, len: usize, waker: &Waker) -> Poll<Result<(), SendError>> {
+        let needed = Shape::new(len, 1, 0, self.len_max)?.padding(self.committed()) + span(len);
+        if self.committed() + needed as u64 <= self.checked {
+            return Poll::Ready(Ok(()));
+        }
+        self.producer.poll_room(needed, waker)
     }
 
-    /// Fails if the reader is gone.
+    /// Like [`reserve`](Self::reserve), as a future that is safe to cancel.
     #[inline]
-    pub fn check_open(&self) -> Result<(), SendError> {
-        self.producer.check_open()
+    pub async fn reserve_async(&mut self, len: usize) -> Result<Slot<'_>, SendError> {
+        poll_fn(|context| self.poll_room(len, context.waker())).await?;
+        self.try_reserve(len)
+    }
+
+    /// Lets many threads write.
+    pub fn into_shared(self) -> SharedWriter {
+        SharedWriter::new(self.producer, self.len_max, self.stride)
     }
 
     /// Ends the stream after the committed messages. Only the first ending counts.
@@ -136,56 +143,20 @@ impl Writer {
         align: usize,
         wait: Wait,
     ) -> Result<Slot<'a>, SendError> {
-        if !align.is_power_of_two() || align > ALIGN_MAX {
-            return Err(SendError::Alignment(align));
-        }
         let staged = batch.as_deref().copied().unwrap_or(0);
-        // The worst padding counts, so that the limit does not depend on the position.
-        let overhead = staged + align.saturating_sub(HEADER);
-        if len > self.len_max || overhead > self.len_max - len {
-            return Err(SendError::TooLarge { len, limit: self.len_max.saturating_sub(overhead) });
-        }
-        let mut start = self.committed() + staged as u64;
-        if align > HEADER || len >= LARGE {
-            start = self.pad(start, len, align, wait)?;
-        }
+        let (shape, first) =
+            (Shape::new(len, align, staged, self.len_max)?, self.committed() + staged as u64);
+        let start = first + shape.padding(first) as u64;
         let end = start + span(len) as u64;
         if end > self.checked || !self.producer.is_open() {
             self.make_room(end, wait)?;
         }
-        let storage = &self.ring().storage;
-        let record = storage.address(start);
-        storage.note_write(start, span(len));
-        // SAFETY: the record is within the room, and so ours to write.
-        unsafe {
-            // Zeroing the tail now, not on commit, avoids a load that waits for the caller's stores.
-            if !len.is_multiple_of(8) {
-                record.add(span(len) - 8).cast().write(0u64);
-            }
-            record.cast().write(Header::new(Kind::Message, len).0.to_le());
-        }
+        // SAFETY: padding and record are within the room.
+        let record = unsafe {
+            self.ring().storage.pad(first..start);
+            self.ring().storage.begin_record(start, len)
+        };
         Ok(Slot { writer: self, record, end, len, batch })
-    }
-
-    /// Makes room for a record and the padding that aligns it, and returns where it starts.
-    #[inline(never)]
-    fn pad(&mut self, start: u64, len: usize, align: usize, wait: Wait) -> Result<u64, SendError> {
-        let staged = (start - self.committed()) as usize;
-        // A large payload is much quicker to write and read in whole cache lines.
-        let has_slack = staged + len + CACHE_LINE <= self.len_max;
-        let align = if len >= LARGE && has_slack { align.max(CACHE_LINE) } else { align };
-        let padding = (start as usize + HEADER).wrapping_neg() & (align - 1);
-        let end = start + (padding + span(len)) as u64;
-        if end > self.checked {
-            self.make_room(end, wait)?;
-        }
-        if let Some((header, zeroes)) =
-            self.producer.space_at(staged, padding).split_first_chunk_mut()
-        {
-            *header = Header::new(Kind::Padding, zeroes.len()).0.to_le_bytes();
-            zeroes.fill(0);
-        }
-        Ok(start + padding as u64)
     }
 
     #[cold]
@@ -242,11 +213,8 @@ impl Slot<'_> {
     /// If `len` is more than was reserved.
     #[inline]
     pub fn commit_len(mut self, len: usize) -> u64 {
-        assert!(len <= self.len, "committed {len} bytes of a slot of {}", self.len);
-        let tail = len..len.next_multiple_of(8).min(self.len);
-        self[tail].fill(0);
         // SAFETY: the record is within the room.
-        unsafe { self.record.cast().write(Header::new(Kind::Message, len).0.to_le()) };
+        unsafe { Header::shorten(self.record, self.len, len) };
         self.end -= (span(self.len) - span(len)) as u64;
         self.commit()
     }
@@ -261,7 +229,7 @@ impl Slot<'_> {
     #[doc(hidden)]
     pub fn commit_descriptor(self) -> u64 {
         // SAFETY: the record is within the room.
-        unsafe { self.record.cast().write(Header::new(Kind::Descriptor, self.len).0.to_le()) };
+        unsafe { Header::new(Kind::Descriptor, self.len).write(self.record) };
         self.commit()
     }
 

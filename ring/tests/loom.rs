@@ -175,3 +175,57 @@ fn no_lost_wake_up_for_a_waker() {
         std::mem::forget(sender);
     });
 }
+
+#[test]
+fn several_producers_across_a_wrap() {
+    model(|mut writer, mut reader| {
+        for len in [HALF, 1984] {
+            writer.send(&vec![0; len]).unwrap();
+            drop(reader.recv());
+        }
+        let writer = writer.into_shared();
+        let senders = [1, 2].map(|byte| {
+            let writer = writer.clone();
+            thread::spawn(move || writer.send(&[byte; 40]).unwrap())
+        });
+        let mut seen = Vec::new();
+        let mut read_all = || {
+            while let Ok(message) = reader.try_recv() {
+                assert_eq!(*message, [message[0]; 40]);
+                seen.push((message[0], message.position()));
+            }
+        };
+        read_all();
+        let [first, second] = senders.map(|sender| sender.join().unwrap());
+        read_all();
+        seen.sort();
+        assert_eq!(seen, [(1, first), (2, second)]);
+    });
+}
+
+#[test]
+fn an_abandoned_reservation() {
+    model(|writer, mut reader| {
+        let writer = writer.into_shared();
+        let committer = writer.clone();
+        let mut abandoned = writer.reserve(16).unwrap();
+        let sender = thread::spawn(move || committer.send(b"after").unwrap());
+        let receiver = thread::spawn(move || assert_eq!(&*reader.recv().unwrap(), b"after"));
+        abandoned.fill(1);
+        drop(abandoned);
+        sender.join().unwrap();
+        receiver.join().unwrap();
+    });
+}
+
+#[test]
+fn waker_against_close() {
+    model(|writer, mut reader| {
+        let closer = thread::spawn(move || drop(writer));
+        let end =
+            ringwire_sync::block_on(ringwire_sync::Wait::Forever, reader.recv_async()).unwrap();
+        assert_eq!(end.unwrap_err(), RecvError::Ended);
+        // loom's `join` takes a late unpark for the thread's end.
+        std::mem::forget(closer);
+    });
+}

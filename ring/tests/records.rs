@@ -222,3 +222,62 @@ fn a_peer_that_forges_positions_fails_the_ring() {
         assert_eq!(error, Some(Fault::Corrupt.into()));
     }
 }
+
+#[test]
+fn many_producers_keep_their_own_order() {
+    const COUNT: usize = 30_000;
+    let (writer, mut reader) = records(16 << 10).unwrap();
+    let writer = writer.into_shared();
+    let size = |serial: usize| 9 + serial * 37 % if serial.is_multiple_of(50) { 5000 } else { 200 };
+    for producer in 0..5u8 {
+        let writer = writer.clone();
+        thread::spawn(move || {
+            for serial in 0..COUNT {
+                if serial % 7 == 0 {
+                    writer.reserve(serial % 100).unwrap().fill(0xff);
+                }
+                let mut slot = writer
+                    .reserve_aligned(
+                        size(serial) + serial % 3 * 11,
+                        1 << (serial % 9),
+                        Wait::Forever,
+                    )
+                    .unwrap();
+                let position = slot.position()
+                    - (slot.len().next_multiple_of(8) - size(serial).next_multiple_of(8)) as u64;
+                slot.fill(producer);
+                slot[1..9].copy_from_slice(&position.to_le_bytes());
+                assert_eq!(slot.commit_len(size(serial)), position);
+            }
+        });
+    }
+    drop(writer);
+    let mut serials = [0; 5];
+    while let Ok(message) = reader.recv() {
+        let serial = &mut serials[usize::from(message[0])];
+        assert_eq!(
+            (message.len(), &message[1..9]),
+            (size(*serial), &message.position().to_le_bytes()[..])
+        );
+        assert!(message[9..].iter().all(|&byte| byte == message[0]));
+        *serial += 1;
+    }
+    assert_eq!((serials, reader.recv().unwrap_err()), ([COUNT; 5], RecvError::Ended));
+}
+
+#[test]
+fn a_stalled_producer_delays_only_later_messages_and_a_panic_none() {
+    let (writer, mut reader) = records(4096).unwrap();
+    let writer = writer.into_shared();
+    writer.send(b"earlier").unwrap();
+    let stalled = writer.reserve(10).unwrap();
+    writer.send(b"later").unwrap();
+    assert_eq!(&*reader.try_recv().unwrap(), b"earlier");
+    assert_eq!(reader.try_recv().unwrap_err(), RecvError::Empty);
+    thread::scope(|scope| {
+        scope.spawn(move || panic!("planted, with {stalled:?}")).join().unwrap_err()
+    });
+    assert_eq!(&*reader.try_recv().unwrap(), b"later");
+    drop(reader);
+    assert_eq!(writer.send(b""), Err(SendError::Closed));
+}

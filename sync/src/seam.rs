@@ -30,7 +30,9 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(not(ringwire_loom))]
 mod real {
     use std::sync::OnceLock;
-    pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub use std::sync::atomic::{
+        AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+    };
     pub use std::sync::{Mutex, MutexGuard};
     pub use std::thread;
     use std::time::Duration;
@@ -82,6 +84,12 @@ mod real {
         }
     }
 
+    /// The time.
+    #[inline]
+    pub fn now() -> std::time::Instant {
+        std::time::Instant::now()
+    }
+
     /// Sleeps until the thread is unparked, or spuriously.
     pub fn park(timeout: Option<Duration>) {
         timeout.map_or_else(thread::park, thread::park_timeout);
@@ -100,7 +108,9 @@ mod modelled {
     use std::time::Duration;
 
     use loom::sync::Condvar;
-    pub use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub use loom::sync::atomic::{
+        AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+    };
     pub use loom::sync::{Mutex, MutexGuard};
     pub use loom::{self, thread};
 
@@ -134,6 +144,13 @@ mod modelled {
             let _guard = self.0.lock().unwrap();
             self.1.notify_all();
         }
+    }
+
+    /// A model must take the same steps on every run, so its clock stands still.
+    pub fn now() -> std::time::Instant {
+        static FROZEN: std::sync::LazyLock<std::time::Instant> =
+            std::sync::LazyLock::new(std::time::Instant::now);
+        *FROZEN
     }
 
     pub fn park(timeout: Option<Duration>) {

@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use crate::{AtomicBool, Backoff, Ordering, park, thread};
+use crate::{Backoff, park, thread};
 
 /// How long a call may block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,43 +78,57 @@ pub fn thread_driver() -> Option<Rc<dyn Driver>> {
     DRIVER.try_with(|slot| slot.borrow().clone()).ok().flatten()
 }
 
-struct Unpark {
-    thread: thread::Thread,
-    woken: AtomicBool,
-}
+struct Unpark(thread::Thread);
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
-        // Only a hint to stop spinning; `unpark` does the ordering.
-        self.woken.store(true, Ordering::Relaxed);
-        self.thread.unpark();
+        self.0.unpark();
     }
 }
 
 crate::local! {
-    static UNPARK: Arc<Unpark> = Arc::new(Unpark { thread: thread::current(), woken: AtomicBool::new(false) });
+    static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
+}
+
+struct Spinning;
+
+impl Wake for Spinning {
+    fn wake(self: Arc<Self>) {}
+}
+
+static SPINNING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Spinning).into());
+
+/// Whether `waker` is that of a [`block_on`] that will poll again unprompted, so that a future can
+/// spare itself the cost of arranging a wake-up.
+#[inline]
+pub fn is_spinning(waker: &Waker) -> bool {
+    waker.data() == SPINNING.data()
 }
 
 /// Runs `future` on this thread, and with it the thread's driver if it has one.
+#[inline]
 pub fn block_on<T>(wait: Wait, future: impl Future<Output = T>) -> Result<T, Interrupted> {
-    let (driver, mut future) = (thread_driver(), pin!(future));
-    let unpark = UNPARK.with(Arc::clone);
-    let waker = driver.as_ref().map_or_else(|| unpark.clone().into(), |it| it.waker().clone());
+    let mut future = pin!(future);
+    let mut poll = |waker: &Waker| future.as_mut().poll(&mut Context::from_waker(waker));
+    if let Poll::Ready(outcome) = poll(&SPINNING) {
+        return Ok(outcome);
+    }
+    let (driver, mut backoff) = (thread_driver(), Backoff::new(Backoff::PATIENCE));
     loop {
-        if let Poll::Ready(outcome) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return Ok(outcome);
-        }
-        let mut backoff = Backoff::new(Backoff::PATIENCE);
-        loop {
-            let timeout = wait.remaining()?;
-            match &driver {
-                // A wake-up counts as work.
-                Some(driver) if driver.drive()? => break,
-                None if unpark.woken.swap(false, Ordering::Relaxed) => break,
-                _ if backoff.snooze() => {}
-                Some(driver) => driver.park(timeout),
-                None => break park(timeout),
+        let timeout = wait.remaining()?;
+        if driver.as_ref().map_or(Ok(false), |driver| driver.drive())? {
+            backoff = Backoff::new(Backoff::PATIENCE);
+        } else if !backoff.snooze() {
+            let waker =
+                driver.as_ref().map_or_else(|| UNPARK.with(Waker::clone), |it| it.waker().clone());
+            match (poll(&waker), &driver) {
+                (Poll::Ready(outcome), _) => return Ok(outcome),
+                (_, Some(driver)) => driver.park(timeout),
+                (_, None) => park(timeout),
             }
+        }
+        if let Poll::Ready(outcome) = poll(&SPINNING) {
+            return Ok(outcome);
         }
     }
 }

@@ -18,8 +18,14 @@ impl Wakers {
 
     /// Wakes and forgets them all.
     pub fn wake_all(&self) {
-        let wakers = std::mem::take(&mut *lock(&self.0));
-        wakers.into_iter().for_each(Waker::wake);
+        let mut wakers = lock(&self.0);
+        // One is the rule, and then the list keeps its allocation.
+        let (last, rest) = (
+            wakers.pop(),
+            if wakers.is_empty() { Vec::new() } else { std::mem::take(&mut *wakers) },
+        );
+        drop(wakers);
+        rest.into_iter().chain(last).for_each(Waker::wake);
     }
 }
 

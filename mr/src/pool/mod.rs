@@ -18,8 +18,8 @@ use std::task::Poll;
 use std::{fmt, mem};
 
 use ringwire_sync::{
-    AtomicUsize, Mutex, Ordering, Scope, Wait, Wakers, block_on, heavy_barrier, light_barrier,
-    lock, model_has_failed, register_for_barriers,
+    AtomicUsize, Mutex, Ordering, Scope, Wait, Wakers, block_on, heavy_barrier, is_spinning,
+    light_barrier, lock, model_has_failed, register_for_barriers,
 };
 
 pub(crate) use self::cache::put;
@@ -28,7 +28,7 @@ pub(crate) use self::slab::Slab;
 use self::slab::{CLASSES, Class};
 use self::stock::Stock;
 pub use self::usage::{ClassUsage, Holder, Tally, Usage};
-use crate::{Buffer, MemoryError, Mirror, Pages};
+use crate::{Buffer, MemoryError, Mirror, Pages, Placement};
 
 /// How a [`Pool`] gets its memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,13 +40,15 @@ pub struct PoolConfig {
     pub fixed: Option<usize>,
     /// The pages that its arenas ask for.
     pub pages: Pages,
+    /// The NUMA node that its arenas prefer, such as a worker's.
+    pub node: Option<u32>,
 }
 
 impl Default for PoolConfig {
     fn default() -> Self {
         let system = rustix::system::sysinfo();
         let budget = system.totalram as usize / 2 * system.mem_unit as usize;
-        Self { budget, fixed: None, pages: Pages::Best }
+        Self { budget, fixed: None, pages: Pages::Best, node: None }
     }
 }
 
@@ -152,6 +154,10 @@ impl Pool {
     pub async fn take_async(&self, size: usize) -> Result<Buffer, MemoryError> {
         let mut waiting = None;
         poll_fn(|context| {
+            if is_spinning(context.waker()) {
+                // A try may lock and raid, which is too dear to spin on.
+                return Poll::Pending;
+            }
             loop {
                 if waiting.is_some() {
                     self.inner.waiters.register(context.waker());
@@ -169,9 +175,13 @@ impl Pool {
     }
 
     /// Makes a ring's memory, which counts against the budget until it drops. See [`Mirror::new`].
-    pub fn mirror(&self, capacity: usize, pages: Pages) -> Result<(Mirror, OwnedFd), MemoryError> {
+    pub fn mirror(
+        &self,
+        capacity: usize,
+        placement: impl Into<Placement>,
+    ) -> Result<(Mirror, OwnedFd), MemoryError> {
         let lease = self.lease(capacity)?;
-        Mirror::new(capacity, pages).map(|(mirror, file)| (lease.cover(mirror), file))
+        Mirror::new(capacity, placement).map(|(mirror, file)| (lease.cover(mirror), file))
     }
 
     /// Maps a ring that a peer made, and counts it likewise. See [`Mirror::attach`].

@@ -10,9 +10,20 @@ pub(super) use real::Published;
 #[cfg(not(ringwire_loom))]
 #[allow(unsafe_code)]
 mod real {
+    use std::sync::LazyLock;
     use std::sync::atomic::Ordering;
 
-    use crossbeam_epoch::{self as epoch, Atomic, Owned};
+    use crossbeam_epoch::{Atomic, Collector, Guard, LocalHandle, Owned};
+
+    /// Pinning runs a collector's garbage. The global one's could be anything, even a buffer's drop
+    /// in the middle of the pool's own work.
+    fn pin() -> Guard {
+        static COLLECTOR: LazyLock<Collector> = LazyLock::new(Collector::new);
+        thread_local! {
+            static HANDLE: LocalHandle = COLLECTOR.register();
+        }
+        HANDLE.try_with(LocalHandle::pin).unwrap_or_else(|_| COLLECTOR.register().pin())
+    }
 
     pub(in crate::pool) struct Published<T>(Atomic<Vec<T>>);
 
@@ -24,7 +35,7 @@ mod real {
 
     impl<T: Clone + Send + 'static> Published<T> {
         pub(in crate::pool) fn read<R>(&self, read: impl FnOnce(&[T]) -> R) -> R {
-            let guard = epoch::pin();
+            let guard = pin();
             // SAFETY: never null, and freed only after the guard. Acquire pairs with `update`.
             read(unsafe { self.0.load(Ordering::Acquire, &guard).deref() })
         }
@@ -33,7 +44,7 @@ mod real {
         pub(in crate::pool) fn update(&self, change: impl FnOnce(&mut Vec<T>)) {
             let mut table = self.read(<[T]>::to_vec);
             change(&mut table);
-            let guard = epoch::pin();
+            let guard = pin();
             // SAFETY: the swap makes the old table unreachable. Release pairs with `read`.
             unsafe {
                 guard.defer_destroy(self.0.swap(Owned::new(table), Ordering::AcqRel, &guard))

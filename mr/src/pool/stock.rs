@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use super::cache::Shelf;
 use super::slab::{Class, Slab};
 use super::{ClassUsage, Inner, PoolConfig, Usage};
-use crate::{Access, Arena, HUGEPAGE_SIZE as CHUNK, Memory, MemoryError, Region};
+use crate::{Access, Arena, HUGEPAGE_SIZE as CHUNK, Memory, MemoryError, Placement, Region};
 
 /// Arenas grow with the pool up to this, since one buffer can keep a whole arena mapped.
 const GROWTH_MAX: usize = 16 << 20;
@@ -152,7 +152,10 @@ impl Stock {
     }
 
     fn map(&mut self, pool: &Inner, size: usize) -> Result<(), MemoryError> {
-        let arena = Arc::new(Arena::new(size, self.config.pages)?);
+        let arena = Arc::new(Arena::new(
+            size,
+            Placement { pages: self.config.pages, node: self.config.node },
+        )?);
         let index = self.take_index().ok_or_else(|| self.exhausted(size))?;
         let region = Region::new(arena.span(), Access::all(), Some(arena));
         pool.list_region(index, region.span());

@@ -77,6 +77,19 @@ pub struct ClassUsage {
 }
 
 impl Usage {
+    /// Records the figures as the gauge `ringwire_pool_bytes`, labelled `pool=name` and by `use`.
+    #[cfg(feature = "metrics")]
+    pub fn export(&self, name: &str) {
+        let Self { budget, rings, arenas, taken, in_operations, granted, cached, .. } = *self;
+        let uses = ["budget", "rings", "arenas", "taken", "in_operations", "granted", "cached"];
+        for (label, bytes) in
+            uses.into_iter().zip([budget, rings, arenas, taken, in_operations, granted, cached])
+        {
+            metrics::gauge!("ringwire_pool_bytes", "pool" => name.to_owned(), "use" => label)
+                .set(bytes as f64);
+        }
+    }
+
     pub(super) fn new(
         budget: usize,
         rings: usize,

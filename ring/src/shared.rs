@@ -1,0 +1,323 @@
+//! Many threads writing records into one ring.
+//!
+//! A thread claims its bytes by advancing `reserved`. If its record is then the oldest unpublished
+//! one, it publishes it, and any finished ones after it; if not, it marks it finished and leaves.
+//! The marks are private, since a payload from the last lap could look like anything.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use ringwire_sync::{AtomicU64, Ordering, fence, model_has_failed, thread_driver};
+
+use crate::marks::Marks;
+use crate::record::{HEADER, Header, Kind, Shape, span};
+use crate::storage::Line;
+use crate::{Fault, Producer, Ring, SendError, Side, Wait};
+
+/// Set in `turn` while a thread publishes records that others have finished.
+const TAKEN: u64 = 1;
+/// Each claim waits for the thread's earlier stores, so the lines that they go to must be at hand.
+const PREFETCH: u64 = 1024;
+
+#[derive(Debug)]
+struct Claims {
+    reserved: AtomicU64,
+    /// `protect_start + capacity`, as last seen.
+    limit: AtomicU64,
+    /// The start of the oldest unpublished record.
+    turn: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Shared {
+    claims: Line<Claims>,
+    /// Every eight bytes of each record that is finished and unpublished.
+    finished: Marks,
+    len_max: usize,
+    stride: u64,
+    /// Ends the stream when the last clone drops.
+    producer: Producer,
+}
+
+/// Writes messages into a ring from many threads at once, in place and with no lock.
+///
+/// Messages are read in the order in which they were reserved. One that is never committed holds
+/// back those after it until its slot drops. The stream ends when the last clone drops.
+#[derive(Clone, Debug)]
+pub struct SharedWriter(Arc<Shared>);
+
+impl SharedWriter {
+    pub(crate) fn new(producer: Producer, len_max: usize, stride: usize) -> Self {
+        if producer.ring().has_ended(Side::Producer) {
+            // Nothing that is written after the end would be read.
+            producer.ring().end(Side::Consumer, Ok(()));
+        }
+        let [reserved, turn] = [producer.committed(); 2].map(AtomicU64::new);
+        let claims = Line(Claims { reserved, limit: AtomicU64::new(0), turn });
+        let finished = Marks::new(producer.ring().capacity());
+        Self(Arc::new(Shared {
+            claims,
+            finished,
+            len_max,
+            stride: stride.next_power_of_two() as u64,
+            producer,
+        }))
+    }
+
+    /// The ring.
+    #[inline]
+    pub fn ring(&self) -> &Ring {
+        self.0.producer.ring()
+    }
+
+    /// The largest message.
+    pub fn message_size_max(&self) -> usize {
+        self.0.len_max
+    }
+
+    /// The position after the last message that any thread has reserved.
+    pub fn reserved(&self) -> u64 {
+        self.0.claims.0.reserved.load(Ordering::Relaxed)
+    }
+
+    /// Waits for room for a message of `len` bytes.
+    #[inline]
+    pub fn reserve(&self, len: usize) -> Result<SharedSlot<'_>, SendError> {
+        self.reserve_aligned(len, 1, Wait::Forever)
+    }
+
+    /// Like [`reserve`](Self::reserve), but fails with [`SendError::Full`] instead of waiting.
+    #[inline]
+    pub fn try_reserve(&self, len: usize) -> Result<SharedSlot<'_>, SendError> {
+        self.reserve_aligned(len, 1, Wait::Never)
+    }
+
+    /// Like [`Writer::reserve_aligned`](crate::Writer::reserve_aligned).
+    #[inline(always)]
+    pub fn reserve_aligned(
+        &self,
+        len: usize,
+        align: usize,
+        wait: Wait,
+    ) -> Result<SharedSlot<'_>, SendError> {
+        let shape = Shape::new(len, align, 0, self.0.len_max)?;
+        let claim = match self.0.claim(shape) {
+            Some(claim) => claim,
+            None => self.wait_for_claim(shape, wait)?,
+        };
+        Ok(self.0.slot(claim, len, wait))
+    }
+
+    /// Like [`reserve`](Self::reserve), for a task that `waker` wakes when it should try again.
+    pub fn poll_reserve(
+        &self,
+        len: usize,
+        waker: &Waker,
+    ) -> Poll<Result<SharedSlot<'_>, SendError>> {
+        let shape = Shape::new(len, 1, 0, self.0.len_max)?;
+        let claim = self.ring().poll_as_producer(waker, || self.0.refresh_and_claim(shape));
+        claim.map_ok(|claim| self.0.slot(claim, len, Wait::Never))
+    }
+
+    #[cold]
+    fn wait_for_claim(&self, shape: Shape, wait: Wait) -> Result<Range<u64>, SendError> {
+        self.ring().wait_as_producer(wait, || self.0.refresh_and_claim(shape))
+    }
+
+    /// Copies `message` into the ring, waiting for room, and returns the position after it.
+    #[inline]
+    pub fn send(&self, message: &[u8]) -> Result<u64, SendError> {
+        let mut slot = self.reserve(message.len())?;
+        slot.copy_from_slice(message);
+        Ok(slot.commit())
+    }
+
+    /// Ends the stream if this is the last clone, and says whether it was.
+    pub fn finish(self, ending: Result<(), Fault>) -> bool {
+        Arc::into_inner(self.0).map(|mut shared| shared.producer.finish(ending)).is_some()
+    }
+}
+
+impl Shared {
+    /// Claims the record and its padding, if there is known to be room.
+    #[inline(always)]
+    fn claim(&self, shape: Shape) -> Option<Range<u64>> {
+        let Claims { reserved, limit, .. } = &self.claims.0;
+        let mut start = reserved.load(Ordering::Relaxed);
+        loop {
+            let end = start + (shape.padding(start) + span(shape.len)) as u64;
+            // Acquire pairs with `refresh_and_claim`, which passes on the reader's release.
+            if end > limit.load(Ordering::Acquire) || !self.producer.is_open() {
+                return None;
+            }
+            // The claim orders nothing: the bytes are handed on by `limit` and `turn`.
+            match reserved.compare_exchange_weak(start, end, Ordering::Relaxed, Ordering::Relaxed) {
+                Ok(_) => return Some(start..end),
+                Err(later) => start = later,
+            }
+        }
+    }
+
+    fn refresh_and_claim(&self, shape: Shape) -> Option<Range<u64>> {
+        let (ring, Claims { limit, turn, .. }) = (self.producer.ring(), &self.claims.0);
+        // A peer's word counts only for what has been published. Acquire pairs with `publish`, so
+        // that the last lap's marks and writes are done with.
+        let start = ring.protect_start().min(turn.load(Ordering::Acquire) & !TAKEN);
+        if start + ring.storage.capacity() > limit.load(Ordering::Relaxed) {
+            limit.fetch_max(start + ring.storage.capacity(), Ordering::Release);
+        }
+        self.claim(shape)
+    }
+
+    #[inline(always)]
+    fn slot(&self, claim: Range<u64>, len: usize, wait: Wait) -> SharedSlot<'_> {
+        let (storage, start) = (&self.producer.ring().storage, claim.end - span(len) as u64);
+        if wait != Wait::Never && (claim.start ^ claim.end) >= self.stride {
+            drive();
+        }
+        storage.prefetch_to_write(claim.start + PREFETCH);
+        storage.prefetch_to_write(claim.end + PREFETCH);
+        // SAFETY: the claim is ours, and below the limit.
+        let record = unsafe {
+            storage.pad(claim.start..start);
+            storage.begin_record(start, len)
+        };
+        SharedSlot { shared: self, claim, record, len, kept: 0 }
+    }
+
+    /// Hands on a claim whose bytes are all written.
+    #[inline(always)]
+    fn finish(&self, claim: Range<u64>) {
+        // Acquire pairs with `publish`, so that publishing this also publishes what came before.
+        if self.claims.0.turn.load(Ordering::Acquire) == claim.start {
+            self.publish(claim.end);
+            if self.finished.is_set(claim.end) {
+                self.publish_finished();
+            }
+        } else {
+            self.finished.set_range(claim);
+            // Pairs with the fence in `publish`: this sees the turn, or that sees the marks.
+            fence(Ordering::SeqCst);
+            self.publish_finished();
+        }
+    }
+
+    /// The caller has the turn, and passes it on.
+    #[inline(always)]
+    fn publish(&self, end: u64) {
+        let ring = self.producer.ring();
+        // Release pairs with `Consumer::refresh`, and with the loads of `turn`.
+        ring.storage.control().committed.0.store(end, Ordering::Release);
+        self.claims.0.turn.store(end, Ordering::Release);
+        fence(Ordering::SeqCst);
+        ring.notify(Side::Consumer);
+    }
+
+    #[inline(never)]
+    fn publish_finished(&self) {
+        let turn = &self.claims.0.turn;
+        loop {
+            let start = turn.load(Ordering::Acquire);
+            // A mark may be from another lap. Taking the turn at this very position settles that.
+            let take = || {
+                turn.compare_exchange(start, start | TAKEN, Ordering::Acquire, Ordering::Relaxed)
+            };
+            if start & TAKEN != 0 || !self.finished.is_set(start) || take().is_err() {
+                return;
+            }
+            self.publish(self.finished.clear_run(start));
+        }
+    }
+}
+
+/// A thread that polls its own worker would otherwise send nothing until the ring is full.
+#[cold]
+fn drive() {
+    thread_driver().into_iter().for_each(|driver| _ = driver.drive());
+}
+
+/// Room for one message of a [`SharedWriter`]. Dropped without a commit, as by a panic, it sends
+/// nothing and holds back nothing.
+#[derive(Debug)]
+#[must_use = "a slot sends nothing until it is committed"]
+pub struct SharedSlot<'a> {
+    shared: &'a Shared,
+    claim: Range<u64>,
+    record: NonNull<u8>,
+    len: usize,
+    /// How many bytes from `record` on are a record. The rest become padding.
+    kept: usize,
+}
+
+// SAFETY: the pointer stands for the claim, which is this slot's alone.
+unsafe impl Send for SharedSlot<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for SharedSlot<'_> {}
+
+impl SharedSlot<'_> {
+    /// The position after the message, if all of it is committed.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.claim.end
+    }
+
+    /// Hands the message on, and returns the position after it.
+    #[inline(always)]
+    pub fn commit(self) -> u64 {
+        let this = std::mem::ManuallyDrop::new(self);
+        this.shared.finish(this.claim.clone());
+        this.claim.end
+    }
+
+    /// Commits only the first `len` bytes.
+    ///
+    /// # Panics
+    ///
+    /// If `len` is more than was reserved.
+    pub fn commit_len(mut self, len: usize) -> u64 {
+        // SAFETY: the record is claimed.
+        unsafe { Header::shorten(self.record, self.len, len) };
+        self.kept = span(len);
+        self.claim.end - (span(self.len) - self.kept) as u64
+    }
+
+    /// Like [`Slot::commit_descriptor`](crate::Slot::commit_descriptor).
+    #[doc(hidden)]
+    pub fn commit_descriptor(self) -> u64 {
+        // SAFETY: the record is claimed.
+        unsafe { Header::new(Kind::Descriptor, self.len).write(self.record) };
+        self.commit()
+    }
+}
+
+impl Drop for SharedSlot<'_> {
+    fn drop(&mut self) {
+        if !model_has_failed() {
+            let unused = self.claim.end - (span(self.len) - self.kept) as u64..self.claim.end;
+            // SAFETY: they are claimed.
+            unsafe { self.shared.producer.ring().storage.pad(unused) };
+            self.shared.finish(self.claim.clone());
+        }
+    }
+}
+
+impl Deref for SharedSlot<'_> {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the payload is claimed.
+        unsafe { std::slice::from_raw_parts(self.record.add(HEADER).as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for SharedSlot<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { std::slice::from_raw_parts_mut(self.record.add(HEADER).as_ptr(), self.len) }
+    }
+}
