@@ -6,6 +6,8 @@
 //!
 //! `cargo run --release --example allreduce [local|tcp] [PROCESSES]`
 
+mod common;
+
 use std::io::Write;
 use std::process::{Child, Command};
 
@@ -30,8 +32,7 @@ struct Branch {
 }
 
 fn start_branch(scheme: &str, processes: usize, rank: usize) -> Result<Branch> {
-    let local = format!("local://allreduce-{}", std::process::id());
-    let listener = ringwire::listen(if scheme == "tcp" { "tcp://127.0.0.1:0" } else { &local })?;
+    let listener = ringwire::listen(common::url())?;
     let arguments =
         [scheme, &processes.to_string(), &rank.to_string(), listener.address().as_ref()];
     let process = Command::new(std::env::current_exe()?).args(arguments).spawn()?;

@@ -6,6 +6,8 @@
 //! `cargo run --release --example page_server [local|tcp] [DIRECTORY]`
 #![allow(unsafe_code)]
 
+mod common;
+
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -233,10 +235,6 @@ fn client(number: u64, address: &Address) -> Result<usize> {
 }
 
 fn main() -> Result<()> {
-    let url = match std::env::args().nth(1).as_deref() {
-        Some("tcp") => "tcp://127.0.0.1:0".into(),
-        _ => format!("local://pages-{}", std::process::id()),
-    };
     let directory = std::env::args_os().nth(2).map_or_else(std::env::temp_dir, PathBuf::from);
     let file = File::options()
         .read(true)
@@ -245,7 +243,7 @@ fn main() -> Result<()> {
         .open(&directory);
     let file =
         file.with_context(|| format!("no O_DIRECT file in {directory:?}; name another directory"))?;
-    let listener = ringwire::listen(url)?;
+    let listener = ringwire::listen(common::url())?;
     let spawn = |number| {
         let address = listener.address().clone();
         std::thread::spawn(move || client(number, &address))

@@ -34,7 +34,8 @@ pub use ringwire_mr::{
     PoolConfig, RegionSpan, Usage,
 };
 pub use ringwire_ring::{
-    Fault, Held, Message, Messages, RecvBatch, RecvError, SendBatch, SendError, Slot, Wait,
+    Fault, Held, Message, Messages, RecvBatch, RecvError, SendBatch, SendError, SharedSlot, Slot,
+    Wait,
 };
 
 /// The rings on their own, between threads.
@@ -42,7 +43,9 @@ pub use ringwire_ring::{
 /// Built with `RUSTFLAGS="--cfg ringwire_loom"` they run under loom, so that you can model your own
 /// code on them; `examples/loom_model.rs` shows how.
 pub mod ring {
-    pub use ringwire_ring::{ByteRing, Consumer, Filled, Producer, Reader, Ring, Writer, records};
+    pub use ringwire_ring::{
+        ByteRing, Consumer, Filled, Producer, Reader, Ring, SharedWriter, Writer, records,
+    };
 }
 
 /// Hugepage memory on its own.

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Waker;
@@ -12,7 +13,7 @@ use crate::bulk::Desk;
 use crate::channel::Halves;
 use crate::protocol::{Greeting, Verdict};
 use crate::wire::{self, Answer, Description, Opener, Refusal};
-use crate::worker::{LinkId, Receipts, Terms, block_on};
+use crate::worker::{Admission, Link, LinkId, Receipts, Terms, block_on};
 use crate::{Address, Capabilities, Channel, Config, Error, Hints, Mode, Request, WorkerHandle};
 
 /// One end of a connection.
@@ -53,17 +54,18 @@ enum Role {
 /// A link on a worker, released when this is dropped.
 #[derive(Debug)]
 struct OpenLink {
-    worker: WorkerHandle,
+    admission: Admission,
     id: LinkId,
     description: Description,
     waker: Waker,
 }
 
 impl OpenLink {
-    async fn open(worker: WorkerHandle, opener: Opener) -> Result<Self, Error> {
+    async fn open(workers: &WorkerHandle, opener: Opener) -> Result<Self, Error> {
+        let admission = workers.admit();
+        let worker = admission.0.clone();
         // Made on the worker, so that the link is released even if no one waits for the answer.
-        let handle = worker.clone();
-        let own = |(id, description, waker)| Self { worker: handle, id, description, waker };
+        let own = |(id, description, waker)| Self { admission, id, description, waker };
         worker.ask(|core, responder| responder.answer(core.open(opener).map(own))).await
     }
 
@@ -73,7 +75,8 @@ impl OpenLink {
         files: Vec<OwnedFd>,
     ) -> Result<Result<Answer, Refusal>, Error> {
         let id = self.id;
-        self.worker
+        self.admission
+            .0
             .ask(move |core, responder| {
                 if let Some(link) = core.link(id) {
                     link.start(&greeting, files, responder);
@@ -86,18 +89,25 @@ impl OpenLink {
 impl Drop for OpenLink {
     fn drop(&mut self) {
         let id = self.id;
-        self.worker.post(move |core| core.link(id).into_iter().for_each(|link| link.release()));
+        self.admission
+            .0
+            .post(move |core| core.link(id).into_iter().for_each(|link| link.release()));
     }
 }
 
 impl ActiveEndpoint {
     /// Opens an endpoint that will connect to `address`.
     pub fn new(address: impl AsRef<str>, hints: &Hints) -> Result<Self, Error> {
-        let mut others = address.as_ref().parse::<Address>()?.resolve()?;
+        block_on(Wait::timeout(Config::default().connect_timeout), Self::new_async(address, hints))
+    }
+
+    /// Like [`new`](Self::new), as a future that is safe to cancel. Looking up a host name, loading
+    /// libfabric on first use and, in connecting, making the rings block the executor briefly.
+    pub async fn new_async(address: impl AsRef<str>, hints: &Hints) -> Result<Self, Error> {
+        let (mut others, config) =
+            (address.as_ref().parse::<Address>()?.resolve()?, Config::default());
         others.reverse();
-        let config = Config::default();
-        let (peer, link) =
-            block_on(Wait::timeout(config.connect_timeout), dial_next(&mut others, hints))?;
+        let (peer, link) = dial_next(&mut others, hints).await?;
         let role = Role::Dialing { hints: hints.clone(), others };
         Ok(Self { link, config, role, peer, local: None, peer_data: Vec::new() })
     }
@@ -117,7 +127,7 @@ impl ActiveEndpoint {
     ) -> Result<Self, Error> {
         let knock = request.take_knock();
         Ok(Self {
-            link: OpenLink::open(worker, Box::new(|site| knock.open(site))).await?,
+            link: OpenLink::open(&worker, Box::new(|site| knock.open(site))).await?,
             config: request.config.clone(),
             role: Role::Accepting(request.greeting),
             peer: request.peer_address().clone(),
@@ -146,6 +156,16 @@ impl ActiveEndpoint {
         block_on(Wait::timeout(self.config.connect_timeout), self.welcome(private_data))
     }
 
+    /// Like [`connect`](Self::connect), as a future that is safe to cancel.
+    pub async fn connect_async(self, private_data: &[u8]) -> Result<Channel, Error> {
+        self.worker().clone().within(self.config.connect_timeout, self.dial(private_data)).await
+    }
+
+    /// Like [`accept`](Self::accept), as a future that is safe to cancel.
+    pub async fn accept_async(self, private_data: &[u8]) -> Result<Channel, Error> {
+        self.worker().clone().within(self.config.connect_timeout, self.welcome(private_data)).await
+    }
+
     async fn dial(mut self, private_data: &[u8]) -> Result<Channel, Error> {
         let answer = loop {
             let greeting = self.greeting(private_data)?;
@@ -159,6 +179,7 @@ impl ActiveEndpoint {
                 Ok(Err(refusal)) => explain(refusal, &self.peer, self.link.description.mode),
                 Err(error) => error,
             };
+            tracing::debug!(peer = %self.peer, "connection failed: {error}");
             if others.is_empty() || !matches!(error, Error::Unreachable { .. }) {
                 return Err(error);
             }
@@ -167,11 +188,11 @@ impl ActiveEndpoint {
         let (theirs, data) = Greeting::decode(&answer.greeting, self.mode())?;
         self.peer_data = data.to_vec();
         self.agree(&theirs);
-        let halves = Halves::join(&self.peer, &self.config, &answer.files)?;
+        let halves = Halves::join(&self, &answer.files)?;
         self.establish(halves, answer, &theirs).await
     }
 
-    pub(crate) async fn welcome(mut self, private_data: &[u8]) -> Result<Channel, Error> {
+    async fn welcome(mut self, private_data: &[u8]) -> Result<Channel, Error> {
         let Role::Accepting(theirs) = self.role else {
             return Err(Error::Setting(
                 "this endpoint was made for an address; call `connect`".into(),
@@ -179,7 +200,7 @@ impl ActiveEndpoint {
         };
         let greeting = self.greeting(private_data)?;
         self.agree(&theirs);
-        let (halves, files) = Halves::create(&self.peer, &self.config)?;
+        let (halves, files) = Halves::create(&self)?;
         match self.link.start(greeting, files).await? {
             Ok(answer) => self.establish(halves, answer, &theirs).await,
             Err(Refusal { cause, .. }) => Err(Error::Unreachable { address: self.peer, cause }),
@@ -206,9 +227,15 @@ impl ActiveEndpoint {
         let (receipts, desk) =
             (Arc::<Receipts>::default(), Arc::new(Desk::new(self.link.waker.clone())));
         let (config, their_timeout) = (self.config.clone(), theirs.peer_timeout);
-        let terms = Terms { config, their_timeout, receipts: receipts.clone(), desk: desk.clone() };
+        let terms = Terms {
+            config,
+            their_timeout,
+            receipts: receipts.clone(),
+            desk: desk.clone(),
+            peer: self.peer.clone(),
+        };
         let id = self.link.id;
-        let attached = self.link.worker.ask(move |core, responder| {
+        let attached = self.link.admission.0.ask(move |core, responder| {
             if let Some(link) = core.link(id) {
                 responder.answer(link.attach(rings, terms));
             }
@@ -216,6 +243,7 @@ impl ActiveEndpoint {
         attached.await?;
         let [local, peer] = answer.addresses;
         (self.local, self.peer) = (Some(local), peer);
+        tracing::debug!(peer = %self.peer, provider = self.provider(), ring_size = self.config.ring_size, "channel opened");
         Ok(Channel::new(self, ends, receipts, desk))
     }
 
@@ -261,7 +289,7 @@ impl ActiveEndpoint {
 
     /// The worker that serves it.
     pub fn worker(&self) -> &WorkerHandle {
-        &self.link.worker
+        &self.link.admission.0
     }
 
     /// Runs `action` on the worker's thread with libfabric's `struct fid_ep *`, which is valid for
@@ -272,16 +300,35 @@ impl ActiveEndpoint {
         &self,
         action: impl FnOnce(Option<NonNull<c_void>>) -> T + Send + 'static,
     ) -> Result<T, Error> {
+        let run = self.call_link(|link| action(link.and_then(|link| link.wire.raw_handle())));
+        block_on(Wait::timeout(self.config.connect_timeout), run)
+    }
+
+    /// The descriptors of libfabric's completion queue and event queue, in that order, or `None` as
+    /// for [`with_raw_handle`](Self::with_raw_handle). The queues are shared by the endpoints of a
+    /// domain, and signal once their worker has been [armed](crate::Worker::arm).
+    pub fn queue_descriptors(&self) -> Result<Option<[OwnedFd; 2]>, Error> {
+        let run =
+            self.call_link(|link| link.map_or(Ok(None), |link| link.wire.queue_descriptors()));
+        block_on(Wait::timeout(self.config.connect_timeout), run)?
+    }
+
+    /// Has the worker run `job` with the link, unless that has closed, and step it afterwards.
+    pub(crate) fn on_link(&self, job: impl FnOnce(Option<&mut Link>) + Send + 'static) {
         let id = self.link.id;
-        let reply = self.link.worker.ask(move |core, responder| {
-            let handle = core.link(id).and_then(|link| link.wire.raw_handle());
-            // A panic belongs to the caller, not to the worker's other channels.
-            responder.answer(Ok(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-                action(handle)
-            }))));
+        self.worker().post(move |core| job(core.link(id)));
+    }
+
+    /// Like `on_link`, for the caller's code: a panic goes back to the caller, and spares the worker.
+    pub(crate) async fn call_link<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(Option<&mut Link>) -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let id = self.link.id;
+        let outcome = self.worker().ask(move |core, responder| {
+            responder.answer(Ok(panic::catch_unwind(AssertUnwindSafe(|| job(core.link(id))))));
         });
-        let outcome = block_on(Wait::timeout(self.config.connect_timeout), reply)?;
-        Ok(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        Ok(outcome.await?.unwrap_or_else(|panic| panic::resume_unwind(panic)))
     }
 }
 
@@ -294,7 +341,7 @@ async fn dial_next(
         let address = addresses.pop().expect("there is an address left");
         let opened = match wire::dial(&address, hints) {
             Ok(opener) => {
-                OpenLink::open(WorkerHandle::or_default(hints.worker.as_ref())?, opener).await
+                OpenLink::open(&WorkerHandle::or_default(hints.worker.as_ref())?, opener).await
             }
             Err(error) => Err(error),
         };

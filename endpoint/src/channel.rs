@@ -3,13 +3,15 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ringwire_mr::{Mirror, Placement};
 use ringwire_ring::{Consumer, Fault, Producer, Reader, Ring, Writer};
 
 use crate::bulk::Desk;
+use crate::outlet::Outlet;
 use crate::protocol::frame_max;
 use crate::wire::{Rings, Sides, shared};
 use crate::worker::Receipts;
-use crate::{ActiveEndpoint, Address, Config, Error, Receiver, Remote, Sender};
+use crate::{ActiveEndpoint, Error, Receiver, Remote, Sender};
 
 /// A connected [`ActiveEndpoint`] with a ring for each direction.
 #[derive(Debug)]
@@ -28,8 +30,10 @@ impl Channel {
         let (producer, consumer) = ends.0.take().expect("the ends are taken once");
         // Shared rings need no slack, but keep it so that the limit is the same on every wire.
         let slack = frame_max(endpoint.config().ring_size);
-        let remote = Remote::new(endpoint, desk);
-        let sender = Sender::new(Writer::new(producer, slack), receipts, remote.clone());
+        let remote =
+            Remote::new(endpoint, desk, [producer.ring().clone(), consumer.ring().clone()]);
+        let outlet = Outlet::new(producer.ring().clone(), receipts, remote.clone());
+        let sender = Sender::new(Writer::new(producer, slack), outlet);
         Self { sender, receiver: Receiver::new(Reader::new(consumer, slack), remote) }
     }
 
@@ -69,29 +73,28 @@ pub(crate) struct Halves {
 
 impl Halves {
     /// Makes the accepting side's rings, and the files that the peer needs for its own.
-    pub(crate) fn create(peer: &Address, config: &Config) -> Result<(Self, Vec<OwnedFd>), Error> {
-        if !peer.is_shared() {
-            return Ok((Self::carried(config)?, Vec::new()));
+    pub(crate) fn create(endpoint: &ActiveEndpoint) -> Result<(Self, Vec<OwnedFd>), Error> {
+        if !endpoint.peer_address().is_shared() {
+            return Ok((Self::carried(endpoint)?, Vec::new()));
         }
-        let pool = config.pool()?;
-        let (producer, outbound) = shared::create(pool.mirror(config.ring_size, config.pages)?)?;
-        let (consumer, inbound) = shared::create(pool.mirror(config.ring_size, config.pages)?)?;
+        let (producer, outbound) = shared::create(mirror(endpoint)?)?;
+        let (consumer, inbound) = shared::create(mirror(endpoint)?)?;
         Ok((Self::shared(producer, consumer), outbound.into_iter().chain(inbound).collect()))
     }
 
     /// Makes the connecting side's rings, from the files that came with the answer.
-    pub(crate) fn join(peer: &Address, config: &Config, files: &[OwnedFd]) -> Result<Self, Error> {
-        if !peer.is_shared() {
-            return Self::carried(config);
+    pub(crate) fn join(endpoint: &ActiveEndpoint, files: &[OwnedFd]) -> Result<Self, Error> {
+        if !endpoint.peer_address().is_shared() {
+            return Self::carried(endpoint);
         }
         let ([inbound, outbound], []) = files.as_chunks() else {
             return Err(Error::Incompatible("it did not pass its rings".into()));
         };
-        let pool = config.pool()?;
-        let mirror = |file: &_| pool.attach(file, config.ring_size, config.pages);
+        let (config, pool) = (endpoint.config(), endpoint.config().pool()?);
+        let attach = |file: &_| pool.attach(file, config.ring_size, config.pages);
         // The producer comes last, since dropping it on an error would end its stream cleanly.
-        let consumer = shared::join(inbound, mirror)?;
-        Ok(Self::shared(shared::join(outbound, mirror)?, consumer))
+        let consumer = shared::join(inbound, attach)?;
+        Ok(Self::shared(shared::join(outbound, attach)?, consumer))
     }
 
     fn shared(producer: Producer, consumer: Consumer) -> Self {
@@ -100,11 +103,18 @@ impl Halves {
         Self { ends: Ends(Some((producer, consumer))), rings }
     }
 
-    fn carried(config: &Config) -> Result<Self, Error> {
-        let pool = config.pool()?;
-        let (producer, outbound) = Ring::private(pool.mirror(config.ring_size, config.pages)?.0)?;
-        let (inbound, consumer) = Ring::private(pool.mirror(config.ring_size, config.pages)?.0)?;
+    fn carried(endpoint: &ActiveEndpoint) -> Result<Self, Error> {
+        let (producer, outbound) = Ring::private(mirror(endpoint)?.0)?;
+        let (inbound, consumer) = Ring::private(mirror(endpoint)?.0)?;
         let rings = Rings::Carried(Sides { outbound, inbound, fault: Fault::WorkerStopped });
         Ok(Self { ends: Ends(Some((producer, consumer))), rings })
     }
+}
+
+fn mirror(endpoint: &ActiveEndpoint) -> Result<(Mirror, OwnedFd), Error> {
+    let config = endpoint.config();
+    Ok(config.pool()?.mirror(
+        config.ring_size,
+        Placement { pages: config.pages, node: endpoint.worker().node() },
+    )?)
 }

@@ -5,30 +5,44 @@
 
 mod active;
 mod address;
+mod bell;
 mod bulk;
+mod callbacks;
 mod channel;
 mod config;
 mod error;
 mod fabric;
 mod listener;
+mod outlet;
 mod protocol;
 mod receiver;
+mod rpc;
 mod sender;
+mod shared_sender;
+mod stats;
+mod streams;
+mod wait_set;
 mod wire;
 mod worker;
 
 pub use active::ActiveEndpoint;
 pub use address::Address;
 pub use bulk::{
-    AccessError, Grant, Operation, OperationError, Registered, Remote, RemoteStats, Token, Transfer,
+    AccessError, Grant, Operation, OperationError, Registered, Remote, Token, Transfer,
 };
+pub use callbacks::{CallbackContext, Callbacks, ChannelEvent, Served};
 pub use channel::Channel;
 pub use config::{Capabilities, Config, Hints, Mode};
 pub use error::Error;
 pub use fabric::{Provider, libfabric_version, providers};
 pub use listener::{Listener, Request};
 pub use receiver::{ByteReader, Received, Receiver, RecvIntoError};
+use ringwire_sync::lock;
+pub use rpc::{Call, Payload, Responder, Rpc, RpcError};
 pub use sender::Sender;
+pub use shared_sender::SharedSender;
+pub use stats::{ChannelStats, Holder, RingStats, WorkerStats};
+pub use wait_set::WaitSet;
 pub use worker::{Parking, Polled, Worker, WorkerConfig, WorkerHandle};
 
 /// Connects to `address` with the default settings, on the default worker.
@@ -41,7 +55,16 @@ pub fn listen(address: impl AsRef<str>) -> Result<Listener, Error> {
     Listener::bind(address, &Hints::default())
 }
 
-/// Locks a mutex whose data stays valid even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+/// Like [`connect`], as a future that is safe to cancel.
+pub async fn connect_async(address: impl AsRef<str>) -> Result<(Sender, Receiver), Error> {
+    Ok(ActiveEndpoint::new_async(address, &Hints::default())
+        .await?
+        .connect_async(&[])
+        .await?
+        .split())
+}
+
+/// For statics, which loom's mutexes cannot be.
+fn lock_std<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

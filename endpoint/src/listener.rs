@@ -2,11 +2,11 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use ringwire_sync::{Wait, Wakers};
+use ringwire_sync::{Wait, Wakers, is_spinning};
 
 use crate::protocol::{Greeting, Verdict};
 use crate::wire::{self, Incoming, Knock, Listening};
@@ -71,17 +71,40 @@ impl Listener {
         }
     }
 
+    /// Like [`accept`](Self::accept), as a future. Cancelling it can turn one client away.
+    pub async fn accept_async(&self) -> Result<(Sender, Receiver), Error> {
+        loop {
+            match self.next_request_async().await?.accept_async(&[]).await {
+                Err(Error::Unreachable { .. }) => {}
+                accepted => return accepted.map(Channel::split),
+            }
+        }
+    }
+
     /// Waits for a request, to accept or reject. If none comes in time, the error is
     /// [`Error::TimedOut`]. Clients that are not ringwire, or differ in version or mode, are turned
     /// away here, and told why.
     pub fn next_request(&self, wait: Wait) -> Result<Request, Error> {
-        block_on(wait, poll_fn(|context| self.poll_request(context.waker())))
+        block_on(wait, self.next_request_async())
+    }
+
+    /// Like [`next_request`](Self::next_request), as a future that is safe to cancel.
+    pub async fn next_request_async(&self) -> Result<Request, Error> {
+        poll_fn(|context| self.poll_request(context.waker())).await
+    }
+
+    /// A descriptor for your own `epoll` or `poll`. Arm it by calling
+    /// [`next_request`](Self::next_request) with [`Wait::Never`] until that times out; it is then
+    /// readable when that is worth calling again.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.listening.descriptor.as_fd()
     }
 
     fn poll_request(&self, waker: &Waker) -> Poll<Result<Request, Error>> {
         let Listening { passive, descriptor, mode, greeting_max, .. } = &self.listening;
         while let Some(Incoming { greeting, peer, knock }) = passive.poll()? {
             let Ok((theirs, private_data)) = Greeting::decode(&greeting, *mode) else {
+                tracing::debug!(%peer, "turned away an incompatible client");
                 knock.reject(
                     &Greeting::new(Verdict::Incompatible, *mode, &self.config).encode(&[], 0)?,
                 );
@@ -96,6 +119,9 @@ impl Listener {
                 private_data: private_data.to_vec(),
                 private_data_max: greeting_max.saturating_sub(Greeting::SIZE),
             }));
+        }
+        if is_spinning(waker) {
+            return Poll::Pending;
         }
         self.waiters.register(waker);
         self.watch.arm(descriptor.as_fd())?;
@@ -134,10 +160,14 @@ impl Request {
     /// Accepts it on the listener's worker, passing `private_data` to the client. To choose another
     /// worker or other settings, use [`ActiveEndpoint::from_request`].
     pub fn accept(self, private_data: &[u8]) -> Result<Channel, Error> {
-        let (wait, worker) = (Wait::timeout(self.config.connect_timeout), self.worker.clone());
-        block_on(wait, async {
-            ActiveEndpoint::open_request(self, worker).await?.welcome(private_data).await
-        })
+        let worker = self.worker.clone();
+        ActiveEndpoint::from_request(self, &worker)?.accept(private_data)
+    }
+
+    /// Like [`accept`](Self::accept), as a future. Cancelling it turns the client away.
+    pub async fn accept_async(self, private_data: &[u8]) -> Result<Channel, Error> {
+        let worker = self.worker.clone();
+        ActiveEndpoint::open_request(self, worker).await?.accept_async(private_data).await
     }
 
     /// Rejects it; the client gets `private_data` in [`Error::Rejected`]. If that is too long, this

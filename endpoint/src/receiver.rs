@@ -1,12 +1,17 @@
 //! The receiving half of a channel.
 
+use std::future::poll_fn;
 use std::io::{self, BufRead, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
 use ringwire_mr::Buffer;
-use ringwire_ring::{Held, Message, Reader, RecvBatch, RecvError, Wait};
+use ringwire_ring::{Held, Message, Reader, RecvBatch, RecvError, Ring, Wait};
 
-use crate::{ActiveEndpoint, OperationError, Remote, Transfer};
+use crate::bell::Bell;
+use crate::{ActiveEndpoint, Error, OperationError, Remote, Transfer};
 
 /// Receives messages, each read in place in the ring that the wire wrote to.
 ///
@@ -16,6 +21,7 @@ use crate::{ActiveEndpoint, OperationError, Remote, Transfer};
 pub struct Receiver {
     reader: Reader,
     remote: Remote,
+    bell: Option<Arc<Bell>>,
 }
 
 /// Whatever came next.
@@ -50,7 +56,11 @@ pub enum RecvIntoError {
 
 impl Receiver {
     pub(crate) fn new(reader: Reader, remote: Remote) -> Self {
-        Self { reader, remote }
+        Self { reader, remote, bell: None }
+    }
+
+    pub(crate) fn ring(&self) -> &Ring {
+        self.reader.ring()
     }
 
     /// The channel's endpoint.
@@ -89,6 +99,39 @@ impl Receiver {
     #[inline(always)]
     pub fn recv_deadline(&mut self, deadline: Instant) -> Result<Message<'_>, RecvError> {
         self.reader.recv_deadline(deadline)
+    }
+
+    /// Like [`recv`](Self::recv), as a future that is safe to cancel.
+    #[inline]
+    pub async fn recv_async(&mut self) -> Result<Message<'_>, RecvError> {
+        self.reader.recv_async().await
+    }
+
+    /// Resolves when the next call to receive, of any kind, will return at once.
+    #[inline]
+    pub async fn ready(&mut self) {
+        poll_fn(|context| self.poll_ready(context.waker())).await;
+    }
+
+    /// Whether receiving would return at once, with a message or an error. If not, `waker` is woken
+    /// when it is worth asking again.
+    #[inline]
+    pub fn poll_ready(&mut self, waker: &Waker) -> Poll<()> {
+        self.reader.poll_ready(waker)
+    }
+
+    /// A descriptor for your own `epoll` or `poll`, which is readable when there is something to
+    /// receive, if the receiver has been [armed](Self::arm).
+    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>, Error> {
+        Ok(bell(&mut self.bell)?.as_fd())
+    }
+
+    /// Call it last before sleeping on the [`descriptor`](Self::descriptor). If it returns `false`,
+    /// receive instead.
+    pub fn arm(&mut self) -> Result<bool, Error> {
+        let bell = bell(&mut self.bell)?;
+        bell.silence();
+        Ok(self.reader.poll_ready(&bell.clone().into()).is_pending())
     }
 
     /// Receives every message that has arrived, and at least one, to be released together.
@@ -137,6 +180,13 @@ impl Receiver {
     }
 }
 
+fn bell(bell: &mut Option<Arc<Bell>>) -> Result<&Arc<Bell>, Error> {
+    Ok(match bell {
+        Some(bell) => bell,
+        none => none.insert(Arc::new(Bell::new()?)),
+    })
+}
+
 /// A [`Receiver`] as [`Read`] and [`BufRead`]. Only the sender's clean end reads as end of file.
 #[derive(Debug)]
 pub struct ByteReader {
@@ -144,6 +194,18 @@ pub struct ByteReader {
     wait: Wait,
     /// A message, and how much of it has been consumed, which is not all.
     current: Option<(Held, usize)>,
+}
+
+impl ByteReader {
+    /// Whether reading would return at once. If not, `waker` is woken when it is worth asking again.
+    pub fn poll_bytes(&mut self, waker: &Waker) -> Poll<()> {
+        while self.current.is_none() {
+            ready!(self.receiver.poll_ready(waker));
+            let Ok(message) = self.receiver.try_recv() else { break };
+            self.current = (!message.is_empty()).then(|| (message.hold(), 0));
+        }
+        Poll::Ready(())
+    }
 }
 
 impl BufRead for ByteReader {

@@ -1,16 +1,16 @@
 //! The sending half of a channel.
 
+use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use ringwire_mr::{Backing, Frozen};
-use ringwire_ring::{Fault, SendBatch, SendError, Side, Slot, Wait, Writer};
+use ringwire_ring::{Fault, Ring, SendBatch, SendError, Slot, Wait, Writer};
 
-use crate::bulk::{Command, Loan};
-use crate::worker::{Receipt, Receipts};
-use crate::{ActiveEndpoint, Remote};
+use crate::outlet::{Outlet, Parts, wait_for};
+use crate::{ActiveEndpoint, Remote, SharedSender};
 
 /// Sends messages, each written once, in place, in the ring that the wire sends from.
 ///
@@ -20,24 +20,31 @@ use crate::{ActiveEndpoint, Remote};
 #[derive(Debug)]
 pub struct Sender {
     writer: Writer,
-    /// Orderings are as `Receipts` says.
-    receipts: Arc<Receipts>,
-    remote: Remote,
+    outlet: Outlet,
 }
 
 impl Sender {
-    pub(crate) fn new(writer: Writer, receipts: Arc<Receipts>, remote: Remote) -> Self {
-        Self { writer, receipts, remote }
+    pub(crate) fn new(writer: Writer, outlet: Outlet) -> Self {
+        Self { writer, outlet }
+    }
+
+    pub(crate) fn ring(&self) -> &Ring {
+        self.writer.ring()
     }
 
     /// The channel's endpoint.
     pub fn endpoint(&self) -> &ActiveEndpoint {
-        self.remote.endpoint()
+        self.remote().endpoint()
     }
 
-    /// The channel's grants, and one-sided reads and writes.
+    /// The channel's grants, one-sided reads and writes, and figures.
     pub fn remote(&self) -> &Remote {
-        &self.remote
+        &self.outlet.remote
+    }
+
+    /// Lets many threads send.
+    pub fn into_shared(self) -> SharedSender {
+        SharedSender { writer: self.writer.into_shared(), outlet: Arc::new(self.outlet) }
     }
 
     /// The ring's index among its pool's regions, if that is of fixed size.
@@ -94,6 +101,19 @@ impl Sender {
         self.writer.reserve_aligned(len, align, wait)
     }
 
+    /// Like [`reserve`](Self::reserve), as a future that is safe to cancel.
+    #[inline]
+    pub async fn reserve_async(&mut self, len: usize) -> Result<Slot<'_>, SendError> {
+        self.writer.reserve_async(len).await
+    }
+
+    /// Whether a message of `len` bytes can be reserved at once. If not, `waker` is woken when it is
+    /// worth asking again.
+    #[inline]
+    pub fn poll_room(&mut self, len: usize, waker: &Waker) -> Poll<Result<(), SendError>> {
+        self.writer.poll_room(len, waker)
+    }
+
     /// Copies `message` into the ring, waiting for room, and returns the position after it.
     #[inline]
     pub fn send(&mut self, message: &[u8]) -> Result<u64, SendError> {
@@ -121,38 +141,35 @@ impl Sender {
         parts: &[Frozen],
         wait: Wait,
     ) -> Result<u64, SendError> {
-        let loans = parts.iter().map(|part| Loan::offer(part.clone()).ok_or(SendError::Unreadable));
-        let loans = loans.collect::<Result<_, _>>()?;
-        let mut slot = self.writer.reserve_aligned(8 + header.len(), 1, wait)?;
-        let len: u64 = parts.iter().map(|part| part.len() as u64).sum();
-        slot[..8].copy_from_slice(&len.to_le_bytes());
-        slot[8..].copy_from_slice(header);
-        self.receipts.offered.fetch_add(1, Ordering::Relaxed);
-        // First, so that the worker has the parts before the peer can ask for them.
-        self.remote.desk().submit([Command::Offer { position: slot.position(), loans }]);
+        let parts = Parts::new(parts)?;
+        let mut slot = self.writer.reserve_aligned(Parts::PREFIX + header.len(), 1, wait)?;
+        self.outlet.offer(parts, slot.position(), &mut slot).copy_from_slice(header);
         Ok(slot.commit_descriptor())
     }
 
     /// Waits until every committed message is in the peer's ring. Messages leave without this.
     pub fn flush(&mut self) -> Result<(), SendError> {
-        self.wait_delivered(self.committed(), Wait::Forever)
+        wait_for(Wait::Forever, self.flush_async())
+    }
+
+    /// Like [`flush`](Self::flush), as a future that is safe to cancel.
+    pub async fn flush_async(&self) -> Result<(), SendError> {
+        self.outlet.delivered(self.committed()).await
     }
 
     /// Waits until the messages up to `position`, as a commit returned it, are in the peer's ring.
-    pub fn wait_delivered(&mut self, position: u64, wait: Wait) -> Result<(), SendError> {
-        if self.is_shared() {
-            return self.writer.check_open().or_else(|error| self.unless_read(position, error));
-        }
-        self.ask(|receipts| &receipts.delivery, position, wait)
+    pub fn wait_delivered(&self, position: u64, wait: Wait) -> Result<(), SendError> {
+        wait_for(wait, self.outlet.delivered(position.min(self.committed())))
     }
 
     /// Waits until the peer has dropped the messages up to `position`.
-    pub fn wait_released(&mut self, position: u64, wait: Wait) -> Result<(), SendError> {
-        let position = position.min(self.committed());
-        if self.is_shared() {
-            return self.writer.wait_for(wait, |released| (released >= position).then_some(()));
-        }
-        self.ask(|receipts| &receipts.release, position, wait)
+    pub fn wait_released(&self, position: u64, wait: Wait) -> Result<(), SendError> {
+        wait_for(wait, self.outlet.released(position.min(self.committed())))
+    }
+
+    /// Ends the stream after the committed messages, without waiting.
+    pub fn finish(&mut self) {
+        self.end(Ok(()));
     }
 
     /// Ends the stream, and waits until all of it is in the peer's ring and its transfers have been
@@ -162,76 +179,44 @@ impl Sender {
     }
 
     /// Like [`close`](Self::close), but waits only as `wait` allows, then lingers as a drop does.
-    pub fn close_with(mut self, wait: Wait) -> Result<(), SendError> {
-        self.writer.finish(Ok(()));
-        let (receipts, is_shared) = (&self.receipts, self.is_shared());
-        let open = if is_shared { self.writer.check_open() } else { Ok(()) };
-        let is_settled = |_| {
-            let ended = is_shared || receipts.end_delivered.load(Ordering::Acquire);
-            (ended && receipts.offered.load(Ordering::Acquire) == 0).then_some(())
-        };
-        let outcome = open.and_then(|()| self.writer.wait_for(wait, is_settled));
-        outcome.or_else(|error| self.unless_read(self.committed(), error))
+    pub fn close_with(self, wait: Wait) -> Result<(), SendError> {
+        wait_for(wait, self.close_async())
+    }
+
+    /// Like [`close`](Self::close), as a future. If that is cancelled, it lingers as a drop does.
+    pub async fn close_async(mut self) -> Result<(), SendError> {
+        poll_fn(|context| self.poll_closed(context.waker())).await
     }
 
     /// Ends the stream as a failure: the receiver gets the committed messages, then
     /// [`Fault::Aborted`].
     pub fn abort(mut self) {
-        self.writer.finish(Err(Fault::Aborted));
+        self.end(Err(Fault::Aborted));
     }
 
-    /// On a shared ring, a commit is a delivery.
-    fn is_shared(&self) -> bool {
-        self.endpoint().peer_address().is_shared()
+    pub(crate) fn end(&mut self, ending: Result<(), Fault>) {
+        self.writer.finish(ending);
     }
 
-    /// Has the peer report when it gets to `position`, and waits for that.
-    fn ask(
-        &mut self,
-        which: fn(&Receipts) -> &Receipt,
-        position: u64,
-        wait: Wait,
-    ) -> Result<(), SendError> {
-        let (receipt, position) = (which(&self.receipts), position.min(self.committed()));
-        let is_reached = || receipt.reached.load(Ordering::Acquire) >= position;
-        if !is_reached() {
-            receipt.wanted.store(position, Ordering::Release);
-            self.writer.ring().notify(Side::Consumer);
-        }
-        self.writer.wait_for(wait, |_| is_reached().then_some(()))
+    pub(crate) fn poll_closed(&mut self, waker: &Waker) -> Poll<Result<(), SendError>> {
+        self.finish();
+        self.outlet.poll_closed(self.committed(), waker)
     }
 
-    /// A receiver that read up to `position` before it was dropped has missed nothing.
-    fn unless_read(&self, position: u64, error: SendError) -> Result<(), SendError> {
-        let read = if self.is_shared() {
-            self.writer.ring().taken()
-        } else {
-            self.receipts.read.load(Ordering::Acquire)
-        };
-        if error == SendError::Closed && read >= position.min(self.committed()) {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    }
-}
-
-impl Drop for Sender {
-    fn drop(&mut self) {
-        // The writer's own drop then wakes the worker.
-        self.receipts.sender_dropped.store(true, Ordering::Release);
+    /// Large writes go in pieces, so that the receiver can start on the first.
+    pub(crate) fn first_piece<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        &bytes[..bytes.len().min(self.message_size_max()).min(128 << 10)]
     }
 }
 
 /// Each write sends one message, of as many of the bytes as fit in one. `flush` waits for delivery.
 impl io::Write for Sender {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // Large writes go in pieces, so that the receiver can start on the first.
-        let len = bytes.len().min(self.message_size_max().min(128 << 10));
-        if len > 0 {
-            self.send(&bytes[..len])?;
+        let piece = self.first_piece(bytes);
+        if !piece.is_empty() {
+            self.send(piece)?;
         }
-        Ok(len)
+        Ok(piece.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -2,9 +2,13 @@
 //!
 //! Under `scripts/softroce-run` it runs on verbs, and elsewhere on every other wire.
 
+mod calls;
 mod connecting;
+mod embedding;
 mod endings;
 mod grants;
+mod inside;
+mod many;
 mod memory;
 mod messages;
 mod provider;
@@ -42,6 +46,10 @@ fn main() {
     let modules = [
         connecting::CASES,
         endings::CASES,
+        calls::CASES,
+        embedding::CASES,
+        inside::CASES,
+        many::CASES,
         grants::CASES,
         transfers::CASES,
         memory::CASES,

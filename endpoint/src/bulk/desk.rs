@@ -3,12 +3,13 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::Duration;
 
 use ringwire_ring::Fault;
 use ringwire_sync::{AtomicBool, AtomicU64, Mutex, Ordering, lock};
 
 use super::{AccessError, Loan};
+use crate::stats::ChannelFigures;
 
 /// What a read or write is aimed at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +31,10 @@ pub(crate) enum Command {
         writable: bool,
         loan: Loan,
     },
-    /// After the deadline, the connection is closed if it has to be.
+    /// After the timeout, the connection is closed if it has to be.
     Revoke {
         id: u64,
-        deadline: Option<Instant>,
+        timeout: Duration,
     },
     /// Keep a transfer's parts for the peer to fetch.
     Offer {
@@ -65,9 +66,7 @@ pub(crate) struct Desk {
     link: Waker,
     /// Starts at random, so that one connection's tokens mean nothing on another.
     next_grant: AtomicU64,
-    // Figures that the worker keeps; nothing is ordered by them.
-    pub(super) registrations: AtomicU64,
-    pub(super) device_accesses: AtomicU64,
+    pub(crate) figures: ChannelFigures,
 }
 
 impl Desk {
@@ -77,8 +76,7 @@ impl Desk {
             has_commands: AtomicBool::new(false),
             link,
             next_grant: AtomicU64::new(RandomState::new().hash_one(())),
-            registrations: AtomicU64::new(0),
-            device_accesses: AtomicU64::new(0),
+            figures: ChannelFigures::new(),
         }
     }
 

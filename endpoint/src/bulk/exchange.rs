@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ringwire_ring::Fault;
-use ringwire_sync::Ordering;
+use ringwire_sync::now;
 
 use super::desk::Aim;
 use super::item::{Item, Kind};
@@ -40,6 +40,7 @@ enum Purpose {
 /// Bytes that the peer has asked for.
 struct Serving {
     operation: u64,
+    grant: Option<u64>,
     pieces: VecDeque<Piece>,
 }
 
@@ -161,10 +162,20 @@ impl Exchange {
                     .extend(device.and_then(|it| self.one_sided.expose(it, id, &piece, writable)));
                 self.grants.insert(id, Granted { piece, writable });
             }
-            Command::Revoke { id, deadline } => {
+            Command::Revoke { id, timeout } => {
                 let Some(Granted { piece, .. }) = self.grants.remove(&id) else { return };
                 self.notices.extend(self.one_sided.recall(id));
-                self.revoking.extend(deadline.map(|deadline| (deadline, piece.watch())));
+                self.revoking
+                    .extend(now().checked_add(timeout).map(|deadline| (deadline, piece.watch())));
+                // A read that is cut short changes nothing, so the owner need not wait for it.
+                self.serving.retain(|serving| {
+                    let is_revoked = serving.grant == Some(id);
+                    self.answers.extend(
+                        is_revoked
+                            .then(|| Item::outcome(serving.operation, Err(AccessError::Stale))),
+                    );
+                    !is_revoked
+                });
             }
             Command::Offer { position, loans } => {
                 let parts: Option<_> = loans.into_iter().map(prepare).collect();
@@ -200,8 +211,8 @@ impl Exchange {
         now: Instant,
     ) -> Result<(), Fault> {
         if let Some(device) = device {
-            self.desk.device_accesses.fetch_add(self.one_sided.run(device), Ordering::Relaxed);
-            self.desk.registrations.store(device.registrations(), Ordering::Relaxed);
+            self.desk.figures.device_accesses.add(self.one_sided.run(device));
+            self.desk.figures.registrations.set(device.registrations());
         }
         while self.revoking.front().is_some_and(|(_, loan)| loan.strong_count() == 0) {
             self.revoking.pop_front();
@@ -270,6 +281,7 @@ impl Exchange {
             if frame.room() < Some(data.map_or(0, Piece::len)) {
                 break;
             }
+            self.desk.figures.bulk_bytes_sent.add(data.map_or(0, Piece::len) as u64);
             self.next_operation += 1;
             let (operation, len) = (self.next_operation, piece.len() as u64);
             frame.push(Item { kind, code: 0, operation, target, offset: *offset, len }, data);
@@ -280,7 +292,7 @@ impl Exchange {
     }
 
     fn write_data(&mut self, frame: &mut Frame<'_>, chunk_max: usize) -> Option<Piece> {
-        while let (Some(Serving { operation, pieces }), Some(room)) =
+        while let (Some(Serving { operation, pieces, .. }), Some(room)) =
             (self.serving.front_mut(), frame.room())
         {
             let piece = pieces.front_mut().expect("an empty answer is no `Serving`");
@@ -294,7 +306,11 @@ impl Exchange {
             );
             if piece.len() == 0 && pieces.pop_front().is_some() && pieces.is_empty() {
                 self.serving.pop_front();
+            } else if announce || frame.room().is_none() {
+                // Taking turns keeps a small operation from waiting for a huge one.
+                self.serving.rotate_left(1);
             }
+            self.desk.figures.bulk_bytes_sent.add(len);
             if announce {
                 return Some(part);
             }
@@ -330,6 +346,7 @@ impl Exchange {
                 }
                 Kind::Write => {
                     let data = data().ok_or(Fault::Corrupt)?;
+                    self.desk.figures.bulk_bytes_received.add(item.len);
                     let outcome = self.granted(item, true).map(|piece| piece.copy_from(data));
                     self.answers.push_back(Item::outcome(item.operation, outcome));
                 }
@@ -381,9 +398,11 @@ impl Exchange {
             }
         };
         match pieces {
-            Ok(pieces) if !pieces.is_empty() => {
-                self.serving.push_back(Serving { operation: item.operation, pieces })
-            }
+            Ok(pieces) if !pieces.is_empty() => self.serving.push_back(Serving {
+                operation: item.operation,
+                grant: (item.kind == Kind::Read).then_some(item.target),
+                pieces,
+            }),
             outcome => self.answers.push_back(Item::outcome(item.operation, outcome.map(drop))),
         }
         Ok(())
@@ -405,7 +424,9 @@ impl Exchange {
     /// Where the bytes of a `Data` or `Announce` go.
     fn next_part(&mut self, item: Item) -> Result<Piece, Fault> {
         let asked = self.asked.get_mut(&item.operation).filter(|asked| !asked.is_write());
-        asked.and_then(|asked| asked.piece.take(item.len)).ok_or(Fault::Corrupt)
+        let part = asked.and_then(|asked| asked.piece.take(item.len)).ok_or(Fault::Corrupt)?;
+        self.desk.figures.bulk_bytes_received.add(item.len);
+        Ok(part)
     }
 
     fn finish_if_filled(&mut self, operation: u64) {

@@ -19,5 +19,5 @@ pub(crate) use exchange::Exchange;
 pub(crate) use loan::{Loan, Piece};
 pub(crate) use one_sided::Device;
 pub use operation::{AccessError, Operation, OperationError, Registered};
-pub use remote::{Grant, Remote, RemoteStats, Token};
+pub use remote::{Grant, Remote, Token};
 pub use transfer::Transfer;

@@ -55,7 +55,7 @@ fn loom_grant_against_revoke() {
             answer.kind == Kind::Pull
         });
 
-        desk.submit([Command::Revoke { id: 1, deadline: None }]);
+        desk.submit([Command::Revoke { id: 1, timeout: std::time::Duration::MAX }]);
         let buffer = Operation::<Buffer>::new(reply).wait(Wait::Forever).unwrap();
         let seen = bytes.0.with(|_| buffer.to_vec());
         assert_eq!(seen, [if worker.join().unwrap() { 7 } else { 0 }; 8]);

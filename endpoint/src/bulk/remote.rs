@@ -2,15 +2,14 @@
 
 use std::ops::RangeBounds;
 use std::sync::Arc;
-use std::time::Instant;
 
 use ringwire_mr::{Access, Buffer, Frozen, range_within};
-use ringwire_sync::Ordering;
+use ringwire_ring::Ring;
 
 use super::desk::Aim;
 use super::loan::{Lent, Purpose};
 use super::{Command, Desk, Loan, Operation, OperationError, Registered};
-use crate::ActiveEndpoint;
+use crate::{ActiveEndpoint, ChannelStats};
 
 /// A channel's one-sided half: it grants the peer access to memory here, and reads and writes what
 /// the peer has granted. Clones work from any thread, while the channel is open in either direction.
@@ -46,17 +45,8 @@ pub struct Remote(Arc<Shared>);
 struct Shared {
     endpoint: ActiveEndpoint,
     desk: Arc<Desk>,
-}
-
-/// What a channel has asked of its device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RemoteStats {
-    /// Times that it has registered memory: rings, a pool's arena on its first use in the domain,
-    /// and on verbs each grant.
-    pub registrations: u64,
-    /// Reads and writes that the device did by itself, in pieces of up to 1 MiB.
-    pub device_accesses: u64,
+    /// Outbound and inbound.
+    rings: [Ring; 2],
 }
 
 /// Names a grant to the peer that it was made for.
@@ -112,8 +102,8 @@ struct Revoker(Token, Remote);
 
 impl Drop for Revoker {
     fn drop(&mut self) {
-        let deadline = Instant::now().checked_add(self.1.endpoint().config().revoke_timeout);
-        self.1.desk().submit([Command::Revoke { id: self.0.id, deadline }]);
+        let timeout = self.1.endpoint().config().revoke_timeout;
+        self.1.desk().submit([Command::Revoke { id: self.0.id, timeout }]);
     }
 }
 
@@ -132,8 +122,8 @@ impl<T> Grant<T> {
 }
 
 impl Remote {
-    pub(crate) fn new(endpoint: ActiveEndpoint, desk: Arc<Desk>) -> Self {
-        Self(Arc::new(Shared { endpoint, desk }))
+    pub(crate) fn new(endpoint: ActiveEndpoint, desk: Arc<Desk>, rings: [Ring; 2]) -> Self {
+        Self(Arc::new(Shared { endpoint, desk, rings }))
     }
 
     pub(crate) fn desk(&self) -> &Desk {
@@ -145,12 +135,10 @@ impl Remote {
         &self.0.endpoint
     }
 
-    /// Counts of what the channel has asked of its device.
-    pub fn stats(&self) -> RemoteStats {
-        let Desk { registrations, device_accesses, .. } = self.desk();
-        let [registrations, device_accesses] =
-            [registrations, device_accesses].map(|it| it.load(Ordering::Relaxed));
-        RemoteStats { registrations, device_accesses }
+    /// The channel's positions and figures.
+    pub fn stats(&self) -> ChannelStats {
+        let [outbound, inbound] = &self.0.rings;
+        self.desk().figures.snapshot(outbound, inbound, self.endpoint().peer_address().is_shared())
     }
 
     /// Lets the peer write `range` of the buffer's contents. The token's offsets start there.

@@ -11,7 +11,8 @@ use super::{Command, Operation, Remote};
 /// into buffers of your choosing; dropping it passes over what has not been asked for.
 #[derive(Debug)]
 pub struct Transfer {
-    descriptor: Held,
+    descriptor: Option<Held>,
+    position: u64,
     len: u64,
     asked: u64,
     /// Until everything has been asked for.
@@ -28,7 +29,8 @@ impl Transfer {
         };
         remote.desk().submit([Command::OpenTransfer(descriptor.position())]);
         Ok(Self {
-            descriptor: descriptor.hold(),
+            position: descriptor.position(),
+            descriptor: Some(descriptor.hold()),
             len: u64::from_le_bytes(len),
             asked: 0,
             open: true,
@@ -45,7 +47,14 @@ impl Transfer {
 
     /// The header.
     pub fn header(&self) -> &[u8] {
-        &self.descriptor[8..]
+        self.descriptor.as_ref().map_or(&[], |descriptor| &descriptor[8..])
+    }
+
+    /// Takes the header out of the ring, and out of the transfer.
+    pub(crate) fn detach_header(&mut self) -> Vec<u8> {
+        let header = self.header().to_vec();
+        self.descriptor = None;
+        header
     }
 
     /// How many of the parts' bytes have not been asked for yet.
@@ -55,11 +64,12 @@ impl Transfer {
 
     /// The position after the message, as its sender was given it.
     pub fn position(&self) -> u64 {
-        self.descriptor.position()
+        self.position
     }
 
     /// Starts appending the next of the parts' bytes to `buffer`, as many as fit. Call it again for
-    /// the rest, at once if you like; the operations outlive the transfer.
+    /// the rest, at once if you like; the operations outlive the transfer. The bytes of one that
+    /// fails cannot be asked for again.
     pub fn read_into(&mut self, buffer: Buffer) -> Operation<Buffer> {
         let len = self.remaining().min((buffer.capacity() - buffer.len()) as u64);
         let (command, operation) =

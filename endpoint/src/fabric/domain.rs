@@ -96,6 +96,7 @@ pub(crate) struct Domain {
     pub(super) mr_mode: MrMode,
     pub(super) key_size: usize,
     writes_take_receives: bool,
+    pub(super) is_iwarp: bool,
 }
 
 /// Provider, device, capabilities and address format: endpoints that agree share a domain.
@@ -141,10 +142,11 @@ impl Domains {
 
     /// Those with an endpoint.
     pub(crate) fn in_use(&self) -> impl Iterator<Item = &Domain> {
-        self.all
-            .iter()
-            .map(|(_, domain)| &**domain)
-            .filter(|domain| !domain.ports.borrow().all.is_empty())
+        self.all().filter(|domain| domain.is_in_use())
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Domain> {
+        self.all.iter().map(|(_, domain)| &**domain)
     }
 
     /// Closes the registrations of regions that have gone.
@@ -187,10 +189,15 @@ impl Domain {
             identity: identity(info),
             mr_mode: MrMode::from_bits_truncate(info.domain_attr().mr_mode as u32),
             key_size: info.domain_attr().mr_key_size,
+            is_iwarp: info.is_iwarp(),
             writes_take_receives: info.writes_take_receives(),
         };
         opened.descriptors().map(drop)?;
         Ok(opened)
+    }
+
+    pub(crate) fn is_in_use(&self) -> bool {
+        !self.ports.borrow().all.is_empty()
     }
 
     pub(super) fn is_software(&self) -> bool {

@@ -166,6 +166,11 @@ impl Endpoint {
             .map(|get| unsafe { socket_address(|to, len| get(self.raw(), to, len)) })
     }
 
+    /// Those of its completion queue and its event queue.
+    pub(crate) fn descriptors(&self) -> Result<[std::os::fd::BorrowedFd<'_>; 2], Error> {
+        self.domain.descriptors()
+    }
+
     /// Keeps a connected tcp socket from the programs that this one starts.
     pub(crate) fn close_on_exec(&self) {
         if let ([Some(local), Some(peer)], true) = (self.addresses(), self.domain.is_software()) {
@@ -180,7 +185,7 @@ impl Endpoint {
 
     /// Whether closing a registration ends the peer's accesses at once, as only a device does.
     pub(crate) fn can_revoke(&self) -> bool {
-        self.origin().provider == "verbs"
+        self.origin().provider == "verbs" && !self.domain.is_iwarp
     }
 
     /// Part of a region, which is registered if this is its first use in the domain.
@@ -318,7 +323,11 @@ impl Registrar for Endpoint {
     ) -> Result<Region, Error> {
         let rights = [
             (Access::LOCAL_READ, sys::FI_SEND | sys::FI_WRITE),
-            (Access::LOCAL_WRITE, sys::FI_RECV | sys::FI_READ),
+            // On iWARP the destination of a read is writable by the peer, so reads are not used.
+            (
+                Access::LOCAL_WRITE,
+                sys::FI_RECV | if self.domain.is_iwarp { 0 } else { sys::FI_READ },
+            ),
             (Access::REMOTE_READ, sys::FI_REMOTE_READ),
             (Access::REMOTE_WRITE, sys::FI_REMOTE_WRITE),
         ];

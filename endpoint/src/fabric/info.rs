@@ -164,6 +164,11 @@ impl Info {
         Capabilities::from_bits_truncate(self.entry().caps)
     }
 
+    pub(super) fn is_iwarp(&self) -> bool {
+        // SAFETY: every entry has its attributes.
+        unsafe { (*self.entry().ep_attr).protocol == sys::FI_PROTO_IWARP }
+    }
+
     /// Whether a remote write with data takes one of the target's posted receives.
     pub(super) fn writes_take_receives(&self) -> bool {
         // SAFETY: every entry has its attributes.

@@ -1,9 +1,10 @@
 //! A listening endpoint and the requests that it takes.
 
+use ringwire_sync::Mutex;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ringwire_sys::{self as sys, fid_pep};
 

@@ -26,29 +26,36 @@ struct Ticker {
 }
 
 impl Ticker {
-    fn new(timeout: Option<Duration>, parts: u32, now: Instant) -> Self {
-        let period = timeout.unwrap_or_default() / parts;
-        Self { period, next: timeout.and_then(|_| now.checked_add(period)) }
+    fn new(timeout: Option<Duration>, parts: u32, epoch: Instant, now: Instant) -> Self {
+        let mut ticker = Self {
+            period: timeout.unwrap_or_default() / parts,
+            next: timeout.map(|_| epoch.min(now)),
+        };
+        ticker.fires(now);
+        ticker
     }
 
+    #[inline]
     fn fires(&mut self, now: Instant) -> bool {
-        let due = self.next.is_some_and(|next| next <= now);
-        if due {
-            self.next = now.checked_add(self.period);
-        }
-        due
+        let Some(due) = self.next.filter(|&due| due <= now) else { return false };
+        let late = (now - due).as_nanos() % self.period.as_nanos();
+        self.next = now.checked_add(self.period - Duration::from_nanos(late as u64));
+        true
     }
 }
 
 impl Pulse {
-    /// The peer gets `grace` to finish setting up, or until it is first heard.
+    /// The peer gets `grace` to finish setting up, or until it is first heard. Pulses with the same
+    /// `epoch` tick together, so that a thousand idle channels wake a worker no more often than one.
     pub(crate) fn new(
         ours: Option<Duration>,
         theirs: Option<Duration>,
         grace: Duration,
+        epoch: Instant,
         now: Instant,
     ) -> Self {
-        let (check, beat) = (Ticker::new(ours, CHECKS, now), Ticker::new(theirs, BEATS, now));
+        let (check, beat) =
+            (Ticker::new(ours, CHECKS, epoch, now), Ticker::new(theirs, BEATS, epoch, now));
         let grace = grace.as_nanos().checked_div(check.period.as_nanos()).unwrap_or(0);
         let checks_left = u32::try_from(grace).unwrap_or(u32::MAX).saturating_add(SILENCE_MAX);
         Self { check, beat, checks_left, spoke: false, owes_beat: theirs.is_some() }
@@ -89,7 +96,7 @@ mod tests {
     #[test]
     fn silence_is_noticed_within_the_timeout_and_a_pause_of_our_own_is_not() {
         let start = Instant::now();
-        let mut pulse = Pulse::new(Some(TIMEOUT), None, 3 * TIMEOUT, start);
+        let mut pulse = Pulse::new(Some(TIMEOUT), None, 3 * TIMEOUT, start, start);
         assert!((1..35).all(|second| pulse.tick(start + Duration::from_secs(second))), "no grace");
         pulse.heard();
         let resumed = start + 100 * TIMEOUT;
@@ -100,6 +107,6 @@ mod tests {
             now = pulse.deadline().unwrap();
         }
         assert!((TIMEOUT * 3 / 4..=TIMEOUT).contains(&(now - resumed)));
-        assert_eq!(Pulse::new(None, None, TIMEOUT, start).deadline(), None);
+        assert_eq!(Pulse::new(None, None, TIMEOUT, start, start).deadline(), None);
     }
 }

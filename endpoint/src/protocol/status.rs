@@ -21,9 +21,9 @@ pub(crate) struct Status {
     pub(crate) want_released: u64,
     /// Where and how the stream ends.
     pub(crate) end: Option<(u64, Result<(), Fault>)>,
-    /// Though the stream has ended, transfers in it are still to be fetched.
-    pub(crate) offering: bool,
 
+    /// The speaker has transfers, reads or writes to finish, even if both streams are over.
+    pub(crate) busy: bool,
     /// The speaker needs nothing more and will say nothing more: hang up.
     pub(crate) done: bool,
 }
@@ -41,7 +41,7 @@ impl Status {
     pub(crate) const SIZE: usize = size_of::<Encoded>();
 
     pub(crate) fn encode(&self) -> [u8; Self::SIZE] {
-        let flags = [self.end_seen, self.receiver_gone.is_some(), self.done, self.offering];
+        let flags = [self.end_seen, self.receiver_gone.is_some(), self.done, self.busy];
         let (end, ending) = self.end.unzip();
         let (read, end) = (self.receiver_gone.unwrap_or(0), end.unwrap_or(0));
         let positions =
@@ -57,8 +57,7 @@ impl Status {
         let encoded = Encoded::read_from_bytes(bytes).map_err(|_| Fault::Corrupt)?;
         let [arrived, released, read, want_arrived, want_released, end] =
             encoded.positions.map(U64::get);
-        let [end_seen, gone, done, offering] =
-            [1, 2, 4, 8].map(|bit| encoded.flags.get() & bit != 0);
+        let [end_seen, gone, done, busy] = [1, 2, 4, 8].map(|bit| encoded.flags.get() & bit != 0);
         let (end, receiver_gone) =
             (Fault::decode(encoded.ending.get()).map(|ending| (end, ending)), gone.then_some(read));
         Ok(Self {
@@ -69,7 +68,7 @@ impl Status {
             want_arrived,
             want_released,
             end,
-            offering,
+            busy,
             done,
         })
     }

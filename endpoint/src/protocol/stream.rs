@@ -46,6 +46,11 @@ impl Streams {
         Self { ring_size: ring_size as u64, frame_max, sent: 0, cut: None, told, heard }
     }
 
+    /// Whether `status` says nothing new, as a heartbeat on an idle channel does.
+    pub(crate) fn has_heard(&self, status: &Status) -> bool {
+        self.heard == *status
+    }
+
     pub(crate) fn hear(&mut self, status: Status) -> Result<(), Fault> {
         let Status { arrived, released, .. } = self.heard;
         let possible = (arrived..=self.sent).contains(&status.arrived)
@@ -96,6 +101,11 @@ impl Streams {
         self.cut.is_some()
     }
 
+    /// Whether committed bytes wait for credit.
+    pub(crate) fn is_blocked(&self, view: &View) -> bool {
+        self.sent == self.credit() && self.sent < self.sendable(view)
+    }
+
     pub(crate) fn is_done(&self) -> bool {
         self.told.done
     }
@@ -109,9 +119,9 @@ impl Streams {
     /// The status to send, if one is due or `heartbeat`. Call `status_sent` if the wire takes it.
     pub(crate) fn next_status(&self, view: &View, heartbeat: bool) -> Option<Status> {
         let (told, heard) = (&self.told, &self.heard);
-        let blocked = self.sent == self.credit() && self.sent < self.sendable(view);
+        let blocked = self.is_blocked(view);
         let end_seen = self.inbound_ending(view).is_some();
-        let inbound_is_over = (end_seen && !heard.offering) || view.receiver_gone.is_some();
+        let inbound_is_over = end_seen || view.receiver_gone.is_some();
         let end = self.end(view);
         let status = Status {
             arrived: view.arrived,
@@ -122,14 +132,16 @@ impl Streams {
             // A blocked sender wants any release, even if its user waits for a later one.
             want_released: if blocked { heard.released + 1 } else { view.want_released },
             end,
-            offering: view.offering && end.is_some(),
-            done: self.outbound_is_over() && inbound_is_over && !view.busy,
+            busy: view.busy,
+            done: self.outbound_is_over() && inbound_is_over && !view.busy && !heard.busy,
         };
         let asks = |want, asked, known| want != asked && want > known;
         let answers = |want, told, now| told < want && want <= now;
         let due = heartbeat
-            || (status.end, status.end_seen, status.receiver_gone, status.offering, status.done)
-                != (told.end, told.end_seen, told.receiver_gone, told.offering, told.done)
+            || (status.end, status.end_seen, status.receiver_gone, status.done)
+                != (told.end, told.end_seen, told.receiver_gone, told.done)
+            // While the stream is open, being busy is no news.
+            || (status.busy != told.busy && (told.busy || end.is_some()))
             || status.released >= told.released + self.ring_size / 8
             || asks(status.want_arrived, told.want_arrived, heard.arrived)
             || asks(status.want_released, told.want_released, heard.released)

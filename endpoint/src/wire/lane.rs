@@ -18,21 +18,20 @@ pub(super) struct Lanes {
     /// The writer's files, until the socket has taken them.
     unsent: Option<Files>,
     reader: Option<Reader>,
-    link: Waker,
     /// Wakes the peer.
     pub(super) relay: Waker,
 }
 
 impl Lanes {
-    pub(super) fn new(link: Waker, relay: Waker) -> Self {
-        Self { writer: None, unsent: None, reader: None, link, relay }
+    pub(super) fn new(relay: Waker) -> Self {
+        Self { writer: None, unsent: None, reader: None, relay }
     }
 
     /// `pass` sends the lane's files to the peer, and says whether it could.
     pub(super) fn send(
         &mut self,
         exchange: &mut Exchange,
-        pass: impl FnOnce(&Files) -> bool,
+        pass: impl FnOnce(&Files) -> Result<bool, Fault>,
     ) -> Result<bool, Fault> {
         let writer = match &mut self.writer {
             Some(writer) => writer,
@@ -45,10 +44,11 @@ impl Lanes {
                 writer
             }
         };
-        if self.unsent.take_if(|files| pass(files)).is_none() && self.unsent.is_some() {
-            // The socket is full, and says nothing when it no longer is.
-            self.link.wake_by_ref();
-            return Ok(false);
+        if let Some(files) = &self.unsent {
+            if !pass(files)? {
+                return Ok(false);
+            }
+            self.unsent = None;
         }
         match writer.try_reserve(FRAME_SIZE) {
             Ok(mut slot) => {

@@ -1,10 +1,11 @@
 //! `local://`: both processes map the same rings, so this wire carries no bytes. Its socket passes
 //! the rings, then heartbeats, and wake-ups for a side that waits on a descriptor.
 
+use ringwire_sync::Mutex;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::task::Wake;
 
 use ringwire_ring::{Fault, Ring, Side};
@@ -54,7 +55,7 @@ pub(super) fn dial(address: &Address, name: &str) -> Result<Opener, Error> {
 impl Local {
     fn new(socket: Socket, address: Address, dials: Option<String>, site: &Site<'_>) -> Box<Self> {
         let socket = Arc::new(socket);
-        let lanes = Lanes::new(site.waker.clone(), Arc::new(Relay(Arc::downgrade(&socket))).into());
+        let lanes = Lanes::new(Arc::new(Relay(Arc::downgrade(&socket))).into());
         Box::new(Self {
             watch: site.watch(),
             socket,
@@ -147,7 +148,7 @@ impl Wire for Local {
             inbound.relay(Side::Consumer);
         }
         self.watch.signal();
-        Ok(Some(Event::Heard))
+        Ok(Some(if self.hung_up || !files.is_empty() { Event::Heard } else { Event::Nudged }))
     }
 
     fn arm(&mut self) {
@@ -155,7 +156,17 @@ impl Wire for Local {
     }
 
     fn send_items(&mut self, exchange: &mut Exchange) -> Result<bool, Fault> {
-        self.lanes.send(exchange, |files| self.socket.send(LANE, &[], files).is_ok())
+        self.lanes.send(exchange, |files| match self.socket.send(LANE, &[], files) {
+            Ok(()) => Ok(true),
+            Err(Errno::AGAIN) => self
+                .watch
+                .arm_for_room(self.socket.0.as_fd())
+                .map(|()| false)
+                .map_err(|_| Fault::Resources),
+            // What the peer said before it hung up is still to be read.
+            Err(Errno::PIPE | Errno::CONNRESET) => Ok(false),
+            Err(_) => Err(Fault::Resources),
+        })
     }
 
     fn take_items(&mut self, exchange: &mut Exchange) -> Result<(), Fault> {

@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
 use ringwire_ring::Fault;
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::{
     Answer, Description, Event, GREETING_MAX, Incoming, Knock, Listening, Opener, Passive, Refusal,
     Rings, Sides, Wire,
 };
+use crate::bell::Bell;
 use crate::bulk::Exchange;
 use crate::protocol::Status;
 use crate::worker::Site;
-use crate::{Address, Error, lock};
+use crate::{Address, Error, lock_std as lock};
 
 enum Packet {
     Greeting(Vec<u8>),
@@ -111,7 +111,8 @@ impl Wire for Memory {
             Pipe { incoming: self.pipe.outgoing.clone(), outgoing: self.pipe.incoming.clone() };
         let knock = Box::new((far, peer.clone()));
         lock(&backlog.requests).push_back(Incoming { greeting: greeting.to_vec(), peer, knock });
-        rustix::io::write(&backlog.bell, &1u64.to_ne_bytes()).map(drop).map_err(Error::os("write"))
+        backlog.bell.ring();
+        Ok(())
     }
 
     fn poll_start(&mut self) -> Option<Result<Answer, Refusal>> {
@@ -189,13 +190,12 @@ static LISTENERS: Mutex<BTreeMap<String, Weak<Backlog>>> = Mutex::new(BTreeMap::
 
 struct Backlog {
     requests: Mutex<VecDeque<Incoming>>,
-    bell: OwnedFd,
+    bell: Bell,
 }
 
 pub(super) fn listen(address: &Address) -> Result<Listening, Error> {
-    let bell =
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(Error::os("eventfd"))?;
-    let descriptor = bell.try_clone().map_err(Error::os("dup"))?;
+    let bell = Bell::new()?;
+    let descriptor = bell.as_fd().try_clone_to_owned().map_err(Error::os("dup"))?;
     let backlog = Arc::new(Backlog { requests: Mutex::default(), bell });
     let mut listeners = lock(&LISTENERS);
     listeners.retain(|_, backlog| backlog.strong_count() > 0);
@@ -211,8 +211,7 @@ impl Passive for Arc<Backlog> {
     fn poll(&self) -> Result<Option<Incoming>, Error> {
         let mut requests = lock(&self.requests);
         if requests.is_empty() {
-            // Fails only if the bell has not rung.
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            self.bell.silence();
         }
         Ok(requests.pop_front())
     }

@@ -29,6 +29,11 @@ pub(crate) trait Wire {
         None
     }
 
+    /// Copies of the descriptors of its completion queue and event queue, where it has them.
+    fn queue_descriptors(&self) -> Result<Option<[OwnedFd; 2]>, Error> {
+        Ok(None)
+    }
+
     /// Connects, or accepts the request that the wire was opened from.
     fn start(&mut self, greeting: &[u8], files: Vec<OwnedFd>) -> Result<(), Error>;
 
@@ -69,9 +74,13 @@ pub(crate) trait Wire {
 
 #[derive(Debug)]
 pub(crate) enum Event {
-    /// The peer sent bytes, or some other sign of life.
+    /// The peer sent bytes.
     Heard,
+    /// It sent a heartbeat or a wake-up.
+    Nudged,
     Status(Status),
+    /// A status of ours has left.
+    Noted,
     Items,
     /// The bytes that the last items announced are in place.
     Landed,
@@ -95,7 +104,7 @@ pub(crate) struct Description {
 const GREETING_MAX: usize = 256;
 
 impl Description {
-    fn without_fabric(name: &str) -> Self {
+    pub(crate) fn without_fabric(name: &str) -> Self {
         let (provider, capabilities) = (name.into(), Capabilities::MESSAGES);
         Self { provider, domain: None, mode: None, capabilities, greeting_max: GREETING_MAX }
     }
@@ -131,6 +140,9 @@ pub(crate) struct Sides {
 
 impl Drop for Sides {
     fn drop(&mut self) {
+        if ringwire_sync::model_has_failed() {
+            return;
+        }
         self.inbound.finish(Err(self.fault));
         self.outbound.ring().fail(self.fault);
     }

@@ -5,15 +5,16 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, epoll};
 use slab::Slab;
 
 use super::Watch;
+use super::alarms::Alarms;
 use super::driver::BUDGET;
 use super::link::{Link, Step};
 use super::mailbox::{LinkWaker, Mail, Mailbox};
@@ -51,6 +52,7 @@ impl Site<'_> {
 struct Entry {
     link: Link,
     serial: u64,
+    has_socket: bool,
     hot: bool,
     /// Whether it has worked since the last chores.
     busy: bool,
@@ -75,6 +77,13 @@ pub(crate) struct Core {
     next_events: Instant,
     next_serial: u64,
     stop_requested: bool,
+    pub(crate) alarms: Alarms,
+    /// How many links hear of their peers only through the poller.
+    socket_links: usize,
+    /// For the caller's own event loop, and the descriptors that are in it.
+    outer_poller: Option<OwnedFd>,
+    outer_members: Vec<RawFd>,
+    is_armed: bool,
 }
 
 impl Core {
@@ -88,11 +97,16 @@ impl Core {
             due: Vec::new(),
             descriptors: Vec::new(),
             timers: BinaryHeap::new(),
-            now: Instant::now(),
-            next_chores: Instant::now(),
-            next_events: Instant::now(),
+            now: ringwire_sync::now(),
+            next_chores: ringwire_sync::now(),
+            next_events: ringwire_sync::now(),
             next_serial: 0,
             stop_requested: false,
+            alarms: Alarms::default(),
+            socket_links: 0,
+            outer_poller: None,
+            outer_members: Vec::new(),
+            is_armed: false,
         }
     }
 
@@ -103,7 +117,16 @@ impl Core {
         let (domains, mailbox) = (&mut self.domains, &self.mailbox);
         let wire = opener(Site { link: id.index, waker: &waker, domains, mailbox })?;
         let (description, link) = (wire.description(), Link::new(wire, waker.clone()));
-        self.links.insert(Entry { link, serial: id.serial, hot: false, busy: false, timer: None });
+        let has_socket = description.provider == "local";
+        self.socket_links += usize::from(has_socket);
+        self.links.insert(Entry {
+            link,
+            has_socket,
+            serial: id.serial,
+            hot: false,
+            busy: false,
+            timer: None,
+        });
         Ok((id, description, waker))
     }
 
@@ -129,11 +152,27 @@ impl Core {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.timers.peek().map(|&Reverse((deadline, _))| deadline)
+        let timer = self.timers.peek().map(|&Reverse((deadline, _))| deadline);
+        timer.into_iter().chain(self.alarms.next()).min()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
+    /// Like `poll`, for a thread that is not waiting on a ring itself. A task on a shared ring is
+    /// woken through a socket, which so cannot wait for the next chores.
+    pub(super) fn poll_everything(&mut self, budget: usize) -> bool {
+        if self.socket_links > 0 {
+            self.mailbox.poller.dispatch();
+        }
+        self.poll(budget)
     }
 
     /// Returns whether there was work.
     pub(super) fn poll(&mut self, budget: usize) -> bool {
+        self.mailbox.polls.add(1);
+        self.disarm();
         let mut worked = self.read_mail();
         // A message that waits to be sent goes out before the clock is read.
         for _ in 0..self.hot.len().min(budget.max(1)) {
@@ -141,7 +180,7 @@ impl Core {
             self.links[index].hot = false;
             worked |= self.step(index, self.now);
         }
-        let now = Instant::now();
+        let now = ringwire_sync::now();
         self.now = now;
         let chores = now >= self.next_chores;
         if chores {
@@ -156,7 +195,12 @@ impl Core {
         for domain in self.domains.in_use() {
             domain.poll(budget, events, &mut |link| self.due.push(link));
         }
-        while let Some(&Reverse((time, index))) = self.timers.peek().filter(|it| it.0.0 <= now) {
+        self.alarms.sound(Some(now));
+        for _ in 0..budget.max(1) {
+            let Some(&Reverse((time, index))) = self.timers.peek().filter(|it| it.0.0 <= now)
+            else {
+                break;
+            };
             self.timers.pop();
             if let Some(entry) = self.links.get_mut(index).filter(|it| it.timer == Some(time)) {
                 entry.timer = None;
@@ -172,9 +216,9 @@ impl Core {
             return false;
         }
         self.due.append(&mut self.mail.links);
+        let had_jobs = !self.mail.jobs.is_empty();
         std::mem::take(&mut self.mail.jobs).into_iter().for_each(|job| job(self));
-        self.step_due(Instant::now());
-        true
+        self.step_due(ringwire_sync::now()) || had_jobs
     }
 
     fn step_due(&mut self, now: Instant) -> bool {
@@ -191,11 +235,15 @@ impl Core {
     /// Steps a link, if there is one at `index`, and leaves it hot.
     fn step(&mut self, index: usize, now: Instant) -> bool {
         let Some(entry) = self.links.get_mut(index) else { return false };
+        self.mailbox.steps.add(1);
         let step = entry.link.step(now);
         if step == Step::Closed {
-            if self.links.remove(index).hot {
+            let Entry { link, hot, has_socket, .. } = self.links.remove(index);
+            self.socket_links -= usize::from(has_socket);
+            if hot {
                 self.hot.retain(|&hot| hot != index);
             }
+            link.close();
             return true;
         }
         entry.busy |= step == Step::Worked;
@@ -224,24 +272,86 @@ impl Core {
         }
         let mut worked = false;
         for index in cooling.drain(..) {
-            if self.step(index, now) {
-                worked = true;
-            } else {
+            // What any activity has changed, the arming did not allow for.
+            worked |= self.step(index, now);
+            if self.links.get(index).is_some_and(|entry| entry.link.was_idle()) {
                 self.links[index].hot = false;
             }
         }
         self.hot.retain(|&index| self.links[index].hot);
         self.due = cooling;
-        worked
+        worked || (all && !self.hot.is_empty())
     }
 
-    /// Sleeps until there may be work. It collects no mail, so a wake-up that came early is kept.
-    pub(super) fn park(&mut self, timeout: Option<Duration>) {
-        let now = Instant::now();
+    /// Whether everything will signal a descriptor from now on. It collects no mail, so a wake-up
+    /// that came early is kept.
+    fn may_sleep(&mut self, now: Instant) -> bool {
         // Whatever ends the sleep or prevents it may be a connection event.
         (self.next_chores, self.next_events) = (now, now);
         self.domains.sweep();
-        if self.cool(now, true) || !self.domains.in_use().all(|domain| domain.may_sleep()) {
+        !self.cool(now, true) && self.domains.in_use().all(|domain| domain.may_sleep())
+    }
+
+    pub(super) fn descriptor(&mut self) -> Result<OwnedFd, Error> {
+        self.outer_poller()?.try_clone().map_err(Error::os("dup"))
+    }
+
+    /// Made only on request, since every packet pays for each poller above its socket.
+    fn outer_poller(&mut self) -> Result<&OwnedFd, Error> {
+        let poller = match &mut self.outer_poller {
+            Some(poller) => poller,
+            none => none.insert(
+                epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::os("epoll_create"))?,
+            ),
+        };
+        let own = [self.mailbox.bell.as_fd(), self.mailbox.poller.descriptor.as_fd()];
+        // A domain with no endpoint is not polled, so nothing would clear its descriptors.
+        let queues = self
+            .domains
+            .all()
+            .flat_map(|it| it.descriptors().into_iter().flatten().map(|fd| (fd, it.is_in_use())));
+        for (descriptor, is_wanted) in
+            own.map(|descriptor| (descriptor, true)).into_iter().chain(queues)
+        {
+            let number = descriptor.as_raw_fd();
+            match (is_wanted, self.outer_members.iter().position(|&member| member == number)) {
+                (true, None) => {
+                    let added = epoll::add(
+                        &*poller,
+                        descriptor,
+                        epoll::EventData::new_u64(0),
+                        epoll::EventFlags::IN,
+                    );
+                    added.map(|()| self.outer_members.push(number))
+                }
+                (false, Some(index)) => epoll::delete(&*poller, descriptor)
+                    .map(|()| _ = self.outer_members.remove(index)),
+                _ => Ok(()),
+            }
+            .map_err(Error::os("epoll_ctl"))?;
+        }
+        Ok(poller)
+    }
+
+    /// Like `park`, for a caller that sleeps on `descriptor` itself.
+    pub(super) fn arm(&mut self) -> Result<bool, Error> {
+        self.outer_poller()?;
+        self.disarm();
+        self.is_armed = self.may_sleep(ringwire_sync::now()) && self.mailbox.begin_park();
+        Ok(self.is_armed)
+    }
+
+    #[inline]
+    fn disarm(&mut self) {
+        if std::mem::take(&mut self.is_armed) {
+            self.mailbox.end_park(true);
+        }
+    }
+
+    /// Sleeps until there may be work.
+    pub(super) fn park(&mut self, timeout: Option<Duration>) {
+        let now = ringwire_sync::now();
+        if !self.may_sleep(now) {
             return;
         }
         let queues = self.domains.in_use().flat_map(|domain| domain.descriptors()).flatten();
@@ -254,6 +364,8 @@ impl Core {
         let timeout =
             timeout.into_iter().chain(until_timer).min().and_then(|it| it.try_into().ok());
         if self.mailbox.begin_park() {
+            #[cfg(ringwire_loom)]
+            self.mailbox.bell.sleep();
             // An interruption is only an early wake-up.
             let _ = rustix::event::poll(&mut descriptors, timeout.as_ref());
             self.mailbox.end_park(!descriptors[0].revents().is_empty());
@@ -264,7 +376,7 @@ impl Core {
     /// Delivers what has been committed, within each link's linger, and closes everything.
     pub(super) fn shut_down(&mut self) {
         self.read_mail();
-        while !self.links.is_empty() {
+        while !self.is_empty() {
             for (index, entry) in &mut self.links {
                 self.due.extend(entry.link.stop().then_some(index));
             }
@@ -273,6 +385,7 @@ impl Core {
             }
         }
         self.mailbox.close();
+        self.alarms.sound(None);
         self.domains.close();
     }
 }

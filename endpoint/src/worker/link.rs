@@ -9,11 +9,14 @@ use ringwire_ring::Ring;
 use super::Responder;
 use super::session::{Session, Terms};
 use crate::Error;
+use crate::callbacks::Attendant;
 use crate::wire::{Answer, Refusal, Rings, Wire};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Step {
     Idle,
+    /// Only heartbeats and the like, which are no reason to stay awake.
+    Tended,
     Worked,
     Closed,
 }
@@ -31,11 +34,20 @@ pub(crate) struct Link {
     state: State,
     waker: Waker,
     stopping: bool,
+    last_step: Step,
+    pub(crate) attendant: Option<Box<Attendant>>,
 }
 
 impl Link {
     pub(super) fn new(wire: Box<dyn Wire>, waker: Waker) -> Self {
-        Self { wire, state: State::Waiting, waker, stopping: false }
+        Self {
+            wire,
+            state: State::Waiting,
+            waker,
+            stopping: false,
+            last_step: Step::Idle,
+            attendant: None,
+        }
     }
 
     pub(crate) fn start(
@@ -51,7 +63,7 @@ impl Link {
     }
 
     pub(crate) fn attach(&mut self, rings: Rings, terms: Terms) -> Result<(), Error> {
-        let session = Session::new(&rings, terms, &self.waker, Instant::now());
+        let session = Session::new(&rings, terms, &self.waker, ringwire_sync::now());
         self.wire.attach(rings)?;
         self.state = State::Open(Box::new(session));
         Ok(())
@@ -73,6 +85,30 @@ impl Link {
 
     #[inline]
     pub(super) fn step(&mut self, now: Instant) -> Step {
+        let mut step = self.step_connection(now);
+        if step != Step::Closed && self.attendant.as_mut().is_some_and(|attendant| attendant.step())
+        {
+            self.attendant.take_if(|attendant| attendant.is_over());
+            // So that an answer leaves at once.
+            step = self.step_connection(now).max(Step::Worked);
+        }
+        self.last_step = step;
+        step
+    }
+
+    pub(super) fn was_idle(&self) -> bool {
+        self.last_step == Step::Idle
+    }
+
+    /// Ends the connection, and then tells the callbacks.
+    pub(super) fn close(mut self) {
+        let attendant = self.attendant.take();
+        drop(self);
+        attendant.into_iter().for_each(Attendant::see_out);
+    }
+
+    #[inline]
+    fn step_connection(&mut self, now: Instant) -> Step {
         match &mut self.state {
             State::Open(session) => session.step(&mut *self.wire, self.stopping, now),
             State::Waiting => Step::Idle,
@@ -93,6 +129,7 @@ impl Link {
     pub(super) fn arm(&mut self) -> Option<Ring> {
         let State::Open(session) = &self.state else { return None };
         self.wire.arm();
+        self.attendant.iter().for_each(|attendant| attendant.arm(&self.waker));
         session.arm()
     }
 

@@ -1,15 +1,17 @@
 //! How other threads reach a worker. No message passes through here: only set-up, and waking a
 //! link that has been idle.
 
-use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Mutex};
+use ringwire_sync::Mutex;
+use ringwire_sync::{AtomicU8, Ordering};
+use std::sync::Arc;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 use std::task::Wake;
-
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::Core;
 use super::watch::Poller;
+use crate::bell::Bell;
+use crate::stats::Figure;
 use crate::{Error, lock};
 
 pub(super) type Job = Box<dyn FnOnce(&mut Core) + Send>;
@@ -29,16 +31,31 @@ pub(super) struct Mailbox {
     mail: Mutex<Option<Mail>>,
     state: AtomicU8,
     /// Readable when a parked worker must wake.
-    pub(super) bell: OwnedFd,
+    pub(super) bell: Bell,
     pub(super) poller: Poller,
+    /// The NUMA node of a pinned worker.
+    pub(super) node: OnceLock<u32>,
+    pub(super) channels: AtomicU64,
+    pub(super) polls: Figure,
+    pub(super) steps: Figure,
+    pub(super) parks: Figure,
 }
 
 impl Mailbox {
     pub(super) fn new() -> Result<Arc<Self>, Error> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(Error::os("eventfd"))?;
+        let (bell, (node, channels, polls, steps, parks)) = (Bell::new()?, Default::default());
         let (mail, state) = (Mutex::new(Some(Mail::default())), AtomicU8::new(AWAKE));
-        Ok(Arc::new(Self { mail, state, bell, poller: Poller::new()? }))
+        Ok(Arc::new(Self {
+            mail,
+            state,
+            bell,
+            poller: Poller::new()?,
+            node,
+            channels,
+            polls,
+            steps,
+            parks,
+        }))
     }
 
     pub(super) fn post(&self, job: Job) {
@@ -57,8 +74,7 @@ impl Mailbox {
     fn notify(&self) {
         // Release pairs with the Acquire in `collect`, for a waker whose cause is not in the mail.
         if self.state.swap(NOTIFIED, Ordering::Release) == PARKED {
-            // Fails only if the bell is already ringing.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            self.bell.ring();
         }
     }
 
@@ -83,13 +99,18 @@ impl Mailbox {
     /// Returns `false` if there is a notification to collect instead.
     pub(super) fn begin_park(&self) -> bool {
         // Only the order of changes to this one word matters.
-        self.state.compare_exchange(AWAKE, PARKED, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        let parked = self
+            .state
+            .compare_exchange(AWAKE, PARKED, Ordering::Relaxed, Ordering::Relaxed)
+            .is_ok();
+        self.parks.add(parked.into());
+        parked
     }
 
     pub(super) fn end_park(&self, bell_rang: bool) {
         let _ = self.state.compare_exchange(PARKED, AWAKE, Ordering::Relaxed, Ordering::Relaxed);
         if bell_rang {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            self.bell.silence();
         }
     }
 

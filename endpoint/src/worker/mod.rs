@@ -1,9 +1,13 @@
 //! Workers: the threads that move channels' bytes and keep their heartbeats.
 
+mod alarms;
 mod core;
 mod driver;
+mod handle;
 mod link;
 mod mailbox;
+#[cfg(all(test, ringwire_loom))]
+mod models;
 mod receipts;
 pub(crate) mod reply;
 mod session;
@@ -11,14 +15,17 @@ mod spawn;
 mod watch;
 
 use std::fmt;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringwire_sync::{Backoff, Driver, Wait};
 
 pub(crate) use self::core::{Core, LinkId, Site};
 use self::driver::ThreadWorker;
+pub(crate) use self::handle::Admission;
+pub use self::handle::WorkerHandle;
+pub(crate) use self::link::Link;
 use self::mailbox::Mailbox;
 pub(crate) use self::receipts::{Receipt, Receipts};
 use self::reply::Responder;
@@ -60,6 +67,8 @@ pub enum Parking {
     /// Keeps polling for this long, then sleeps until there is work. It sleeps sooner while other
     /// busy threads want its core.
     After(Duration),
+    /// Sleeps whenever there is no work.
+    AtOnce,
     /// Keeps polling, and yields to threads that want its core.
     Never,
 }
@@ -90,21 +99,51 @@ impl Worker {
         spawn::spawn(config)
     }
 
+    /// Spawns a worker pinned to each of `cores`, each with domains and queues of its own, and
+    /// returns a handle for the group.
+    pub fn spawn_group(
+        cores: impl IntoIterator<Item = usize>,
+        parking: Parking,
+    ) -> Result<WorkerHandle, Error> {
+        let workers =
+            cores.into_iter().map(|core| Self::spawn(&WorkerConfig { core: Some(core), parking }));
+        let group = WorkerHandle::group(workers.collect::<Result<Vec<_>, _>>()?);
+        group.ok_or(Error::Setting("a group needs at least one core; name some".into()))
+    }
+
     /// A handle for [`Hints::worker`](crate::Hints::worker).
     pub fn handle(&self) -> WorkerHandle {
-        WorkerHandle { mailbox: self.0.mailbox().clone(), _running: None }
+        WorkerHandle::new(self.0.mailbox().clone(), None)
     }
 
     /// Does the work that is ready, without blocking: it serves up to `budget` channels in turn,
     /// and reads up to `budget` completions from each device.
     pub fn poll(&self, budget: usize) -> Result<Polled, Error> {
         let mut core = self.0.core()?;
-        Ok(Polled { worked: core.poll(budget), deadline: core.deadline() })
+        Ok(Polled { worked: core.poll_everything(budget), deadline: core.deadline() })
     }
 
     /// Sleeps until there is work for [`poll`](Self::poll), or for `timeout` at most.
     pub fn park(&self, timeout: Option<Duration>) {
         self.0.park(timeout);
+    }
+
+    /// A descriptor for your own `epoll` or `poll`, which is readable when the worker has work, if
+    /// it has been [armed](Self::arm).
+    pub fn descriptor(&self) -> Result<OwnedFd, Error> {
+        self.0.core()?.descriptor()
+    }
+
+    /// Call it last before sleeping on the [`descriptor`](Self::descriptor). If it returns `false`,
+    /// [`poll`](Self::poll) instead. Otherwise sleep until the descriptor is readable or until
+    /// [`deadline`](Self::deadline), and then poll.
+    pub fn arm(&self) -> Result<bool, Error> {
+        self.0.core()?.arm()
+    }
+
+    /// When it must be polled again, even if nothing happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.core().ok()?.deadline()
     }
 }
 
@@ -117,46 +156,6 @@ impl Drop for Worker {
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Worker").finish_non_exhaustive()
-    }
-}
-
-/// Names a worker, from any thread.
-#[derive(Clone)]
-pub struct WorkerHandle {
-    mailbox: Arc<Mailbox>,
-    _running: Option<Arc<spawn::Running>>,
-}
-
-impl WorkerHandle {
-    /// `chosen`, or else the default worker.
-    pub(crate) fn or_default(chosen: Option<&Self>) -> Result<Self, Error> {
-        chosen.cloned().map_or_else(spawn::default_worker, Ok)
-    }
-
-    /// Has the worker run `job`, unless it has stopped.
-    pub(crate) fn post(&self, job: impl FnOnce(&mut Core) + Send + 'static) {
-        self.mailbox.post(Box::new(job));
-    }
-
-    /// Has the worker run `job`, which answers now or later.
-    pub(crate) async fn ask<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Core, Responder<Result<T, Error>>) + Send + 'static,
-    ) -> Result<T, Error> {
-        let (responder, reply) = reply::pair();
-        self.post(|core| job(core, responder));
-        reply.await.unwrap_or(Err(Error::WorkerStopped))
-    }
-
-    /// Has the worker wake `waker` for a descriptor.
-    pub(crate) fn watch(&self, waker: std::task::Waker) -> Watch {
-        Watch::new(self.mailbox.clone(), waker)
-    }
-}
-
-impl fmt::Debug for WorkerHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("WorkerHandle").field(&Arc::as_ptr(&self.mailbox)).finish()
     }
 }
 

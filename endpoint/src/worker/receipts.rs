@@ -1,6 +1,6 @@
 //! What a sender and its worker tell each other beside the ring.
 
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use ringwire_sync::{AtomicBool, AtomicU64};
 
 /// Each side stores with Release and then notifies the other through the outbound ring; the other
 /// loads with Acquire.

@@ -1,7 +1,7 @@
 //! An open channel on its worker: what joins the protocol, the wire and the rings.
 
+use ringwire_sync::Ordering;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -9,17 +9,17 @@ use ringwire_ring::{Fault, Ring, Side};
 
 use super::Receipts;
 use super::link::Step;
-use crate::Config;
 use crate::bulk::{Desk, Exchange};
 use crate::protocol::{Pulse, Status, Streams, View};
 use crate::wire::{Event, Rings, Sides, Wire};
+use crate::{Address, Config};
 
 /// How long the last status waits for the peer to hang up. Closing first could discard it.
 const GOODBYE: Duration = Duration::from_millis(500);
 /// A flooding peer gets no more of one step than this.
 const EVENTS_MAX: usize = 64;
 /// Nor does a large transfer.
-const ITEM_FRAMES_MAX: usize = 4;
+const ITEM_FRAMES_MAX: u64 = 4;
 
 pub(crate) struct Terms {
     pub(crate) config: Config,
@@ -27,6 +27,7 @@ pub(crate) struct Terms {
     pub(crate) their_timeout: Option<Duration>,
     pub(crate) receipts: Arc<Receipts>,
     pub(crate) desk: Arc<Desk>,
+    pub(crate) peer: Address,
 }
 
 pub(super) struct Session {
@@ -73,7 +74,7 @@ impl Session {
             streams,
             exchange: None,
             view: View::default(),
-            pulse: Pulse::new(peer_timeout, terms.their_timeout, connect_timeout, now),
+            pulse: Pulse::new(peer_timeout, terms.their_timeout, connect_timeout, epoch(), now),
             peer_progress: 0,
             terms,
             released: false,
@@ -89,8 +90,7 @@ impl Session {
     /// `now` may be stale, which only delays timers; deadlines are set from the clock.
     pub(super) fn step(&mut self, wire: &mut dyn Wire, stopping: bool, now: Instant) -> Step {
         match self.try_step(wire, stopping, now) {
-            Ok(true) => Step::Worked,
-            Ok(false) => Step::Idle,
+            Ok(step) => step,
             Err(fault) => {
                 self.fault = fault;
                 if let Some(sides) = wire.sides() {
@@ -103,14 +103,13 @@ impl Session {
         }
     }
 
-    /// Returns whether there was work.
     fn try_step(
         &mut self,
         wire: &mut dyn Wire,
         stopping: bool,
         now: Instant,
-    ) -> Result<bool, Fault> {
-        let mut worked = self.listen(wire)?;
+    ) -> Result<Step, Fault> {
+        let mut step = self.listen(wire)?;
         match wire.sides() {
             Some(sides) => self.look(sides),
             None => self.look_at_shared_rings(),
@@ -119,58 +118,71 @@ impl Session {
             return Err(Fault::PeerSilent);
         }
         // After the look, so that a stream's end is never seen without its transfers.
-        if self.exchange.is_some() || self.terms.desk.has_commands() {
-            worked |= self.trade(wire, now)?;
+        if (self.exchange.is_some() || self.terms.desk.has_commands()) && self.trade(wire, now)? {
+            step = Step::Worked;
         }
         if stopping || self.released || self.view.ending.is_some() || self.is_done() {
             self.wind_down(stopping, now)?;
         }
+        let figures = &self.terms.desk.figures;
         let status = match &mut self.streams {
             Some(streams) => {
                 while let Some(frame) =
                     streams.next_frame(&self.view).filter(|it| wire.send_frame(it.clone()))
                 {
+                    figures.sent.set(frame.end);
+                    figures.frames.add(1);
+                    figures
+                        .largest_frame
+                        .set(figures.largest_frame.get().max(frame.end - frame.start));
                     streams.frame_sent(frame);
                     self.pulse.spoke();
-                    worked = true;
+                    step = Step::Worked;
                 }
+                figures.set_stalled(streams.is_blocked(&self.view));
                 streams.next_status(&self.view, self.pulse.owes_beat())
             }
             None => self.pulse.owes_beat().then(Status::default),
         };
         if let Some(status) = status.filter(|status| wire.send_status(status)) {
             self.streams.iter_mut().for_each(|streams| streams.status_sent(status));
+            figures.control_messages.add(1);
+            step = step.max(if self.pulse.owes_beat() { Step::Tended } else { Step::Worked });
             self.pulse.spoke();
-            worked = true;
         }
-        Ok(worked)
+        Ok(step)
     }
 
-    /// Takes in what the wire has, and returns whether that was anything.
-    fn listen(&mut self, wire: &mut dyn Wire) -> Result<bool, Fault> {
-        for count in 0..EVENTS_MAX {
-            match wire.poll()? {
-                None => return Ok(count > 0),
-                Some(Event::Sent) => continue,
-                Some(Event::Accessed(operation)) => {
-                    self.exchange().accessed(operation);
-                    continue;
+    /// Takes in what the wire has.
+    fn listen(&mut self, wire: &mut dyn Wire) -> Result<Step, Fault> {
+        let mut step = Step::Idle;
+        for _ in 0..EVENTS_MAX {
+            let Some(event) = wire.poll()? else { return Ok(step) };
+            self.terms.desk.figures.completions.add(self.streams.is_some().into());
+            if !matches!(event, Event::Sent | Event::Noted | Event::Accessed(_)) {
+                self.pulse.heard();
+            }
+            let is_routine = match &event {
+                Event::Status(status) => {
+                    self.streams.as_ref().is_some_and(|streams| streams.has_heard(status))
                 }
-                Some(Event::Heard) => {}
-                Some(Event::Status(status)) => {
-                    self.hear(status, wire.sides().ok_or(Fault::Corrupt)?)?
-                }
-                Some(Event::Landed) => self.exchange().landed(),
-                Some(Event::Items) => {
+                event => matches!(event, Event::Noted | Event::Nudged),
+            };
+            step = step.max(if is_routine { Step::Tended } else { Step::Worked });
+            match event {
+                Event::Sent | Event::Noted | Event::Heard | Event::Nudged => {}
+                Event::Accessed(operation) => self.exchange().accessed(operation),
+                Event::Status(status) => self.hear(status, wire.sides().ok_or(Fault::Corrupt)?)?,
+                Event::Landed => self.exchange().landed(),
+                Event::Items => {
                     let exchange = self.exchange();
                     exchange.take_commands(wire.device());
                     wire.take_items(exchange)?;
                     self.settle_offers();
                 }
             }
-            self.pulse.heard();
         }
-        Ok(true)
+        Ok(Step::Worked)
     }
 
     fn exchange(&mut self) -> &mut Exchange {
@@ -187,7 +199,7 @@ impl Session {
 
     /// Moves transfers, reads and writes along, and returns whether there was work.
     fn trade(&mut self, wire: &mut dyn Wire, now: Instant) -> Result<bool, Fault> {
-        let mut worked = self.terms.desk.has_commands();
+        let had_commands = self.terms.desk.has_commands();
         let read = self.outbound.consumer_has_ended().then(|| match self.streams {
             Some(_) => self.terms.receipts.read.load(Ordering::Relaxed),
             None => self.outbound.taken(),
@@ -196,15 +208,18 @@ impl Session {
         let exchange = self.exchange();
         exchange.take_commands(wire.device());
         read.into_iter().for_each(|read| exchange.withdraw_offers_after(read));
-        for _ in 0..ITEM_FRAMES_MAX {
-            if !(may_speak && exchange.has_items() && wire.send_items(exchange)?) {
-                break;
-            }
-            worked = true;
+        let mut frames = 0;
+        while frames < ITEM_FRAMES_MAX
+            && may_speak
+            && exchange.has_items()
+            && wire.send_items(exchange)?
+        {
+            frames += 1;
         }
         exchange.run(wire.device(), now)?;
         (self.view.offering, self.view.busy) = (exchange.is_offering(), exchange.is_busy());
-        Ok(worked)
+        self.terms.desk.figures.control_messages.add(frames);
+        Ok(had_commands || frames > 0)
     }
 
     fn hear(&mut self, status: Status, sides: &mut Sides) -> Result<(), Fault> {
@@ -229,7 +244,7 @@ impl Session {
     /// Updates the view, and ends the inbound stream if all of it is there.
     fn look(&mut self, Sides { outbound, inbound, .. }: &mut Sides) {
         outbound.refresh();
-        let gone = || inbound.check_open().is_err().then(|| inbound.ring().taken());
+        let gone = || inbound.ring().check_open().is_err().then(|| inbound.ring().taken());
         self.view = View {
             committed: outbound.arrived(),
             ending: outbound.ending(),
@@ -270,7 +285,7 @@ impl Session {
         match self.ending {
             Ending::NotBegun if abandoned && unsettled => {
                 self.ending =
-                    Ending::Lingering(Instant::now().checked_add(self.terms.config.linger));
+                    Ending::Lingering(ringwire_sync::now().checked_add(self.terms.config.linger));
             }
             Ending::Lingering(_) if !unsettled => self.ending = Ending::NotBegun,
             Ending::Lingering(Some(deadline)) if now >= deadline => {
@@ -293,7 +308,7 @@ impl Session {
         if (self.is_done() || gave_up || (stopping && !unsettled))
             && !matches!(self.ending, Ending::Leaving(_))
         {
-            self.ending = Ending::Leaving(Instant::now() + GOODBYE);
+            self.ending = Ending::Leaving(ringwire_sync::now() + GOODBYE);
         }
         Ok(())
     }
@@ -319,7 +334,16 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let fault = self.fault;
+        if ringwire_sync::model_has_failed() {
+            return;
+        }
+        let (fault, peer) = (self.fault, &self.terms.peer);
+        if self.outbound.is_over() && self.inbound.is_over() {
+            tracing::debug!(%peer, "channel closed");
+        } else {
+            tracing::warn!(%peer, ?fault, "channel failed: {fault}");
+        }
+        self.terms.desk.figures.set_stalled(false);
         self.exchange().fail(fault);
         // Carried rings are failed by their `Sides`.
         if self.streams.is_none() {
@@ -327,4 +351,10 @@ impl Drop for Session {
             self.inbound.fail(fault);
         }
     }
+}
+
+/// What every session's heartbeats are timed from.
+fn epoch() -> Instant {
+    static EPOCH: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(ringwire_sync::now);
+    *EPOCH
 }

@@ -11,7 +11,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use super::driver::{BUDGET, ThreadWorker};
 use super::mailbox::Mailbox;
 use super::{Core, Parking, Worker, WorkerConfig, WorkerHandle};
-use crate::{Error, lock};
+use crate::{Error, lock_std as lock};
 
 /// Stops a spawned worker when the last handle goes.
 pub(super) struct Running(Arc<Mailbox>);
@@ -45,7 +45,7 @@ pub(super) fn spawn(config: &WorkerConfig) -> Result<WorkerHandle, Error> {
     let (report, started) = mpsc::sync_channel(1);
     let run = {
         let mailbox = mailbox.clone();
-        move || match pin(config.core).and_then(|()| ThreadWorker::install(mailbox)) {
+        move || match pin(config.core, &mailbox).and_then(|()| ThreadWorker::install(mailbox)) {
             Ok(worker) => {
                 drop(report);
                 run(&Worker(worker), config.parking);
@@ -59,10 +59,10 @@ pub(super) fn spawn(config: &WorkerConfig) -> Result<WorkerHandle, Error> {
         return Err(error);
     }
     join_at_exit(Spawned { thread, mailbox: Arc::downgrade(&mailbox), process: getpid() });
-    Ok(WorkerHandle { _running: Some(Arc::new(Running(mailbox.clone()))), mailbox })
+    Ok(WorkerHandle::new(mailbox.clone(), Some(Running(mailbox))))
 }
 
-fn pin(core: Option<usize>) -> Result<(), Error> {
+fn pin(core: Option<usize>, mailbox: &Mailbox) -> Result<(), Error> {
     let Some(core) = core else {
         // The process's cores, not those of whichever pinned thread came first.
         let _ = sched_getaffinity(Some(getpid())).and_then(|cores| sched_setaffinity(None, &cores));
@@ -76,12 +76,21 @@ fn pin(core: Option<usize>) -> Result<(), Error> {
         Error::Setting(format!(
             "a worker cannot be pinned to core {core}; choose one that `lscpu` lists"
         ))
-    })
+    })?;
+    let (mut core, mut node) = (0u32, 0u32);
+    #[allow(unsafe_code)]
+    // SAFETY: it stores one number through each pointer.
+    unsafe {
+        libc::syscall(libc::SYS_getcpu, &mut core, &mut node, 0usize)
+    };
+    mailbox.node.get_or_init(|| node);
+    Ok(())
 }
 
 fn run(Worker(worker): &Worker, parking: Parking) {
     let patience = match parking {
         Parking::After(patience) => patience,
+        Parking::AtOnce => Duration::ZERO,
         Parking::Never => Duration::MAX,
     };
     let mut backoff = Backoff::new(patience);
@@ -89,9 +98,9 @@ fn run(Worker(worker): &Worker, parking: Parking) {
         let mut core = worker.core().expect("only this loop borrows the core");
         if core.stop_requested() {
             return;
-        } else if core.poll(BUDGET) {
+        } else if core.poll_everything(BUDGET) {
             backoff = Backoff::new(patience);
-        } else if !backoff.snooze() {
+        } else if patience.is_zero() || !backoff.snooze() {
             drop(core);
             worker.park(None);
         }

@@ -1,9 +1,10 @@
 //! Descriptors that a worker watches for others.
 
+use ringwire_sync::Mutex;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use rustix::event::{Timespec, epoll};
@@ -66,9 +67,18 @@ impl Watch {
 
     /// Starts watching, or has the waker woken again if the descriptor is still readable.
     pub(crate) fn arm(&self, descriptor: BorrowedFd<'_>) -> Result<(), Error> {
+        self.arm_for(descriptor, epoll::EventFlags::IN)
+    }
+
+    /// Also wakes it when there is room to write.
+    pub(crate) fn arm_for_room(&self, descriptor: BorrowedFd<'_>) -> Result<(), Error> {
+        self.arm_for(descriptor, epoll::EventFlags::IN | epoll::EventFlags::OUT)
+    }
+
+    fn arm_for(&self, descriptor: BorrowedFd<'_>, flags: epoll::EventFlags) -> Result<(), Error> {
         let (poller, key) =
             (&self.mailbox.poller.descriptor, epoll::EventData::new_u64(self.key as u64));
-        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        let flags = flags | epoll::EventFlags::ET;
         epoll::modify(poller, descriptor, key, flags)
             .or_else(|_| epoll::add(poller, descriptor, key, flags))
             .map_err(Error::os("epoll_ctl"))

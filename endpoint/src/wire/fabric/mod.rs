@@ -73,6 +73,14 @@ impl Wire for Fabric {
         NonNull::new(self.endpoint.raw().cast())
     }
 
+    fn queue_descriptors(&self) -> Result<Option<[OwnedFd; 2]>, Error> {
+        let [completions, events] = self
+            .endpoint
+            .descriptors()?
+            .map(|it| it.try_clone_to_owned().map_err(Error::os("dup")));
+        Ok(Some([completions?, events?]))
+    }
+
     fn start(&mut self, greeting: &[u8], _: Vec<OwnedFd>) -> Result<(), Error> {
         self.endpoint.start(self.dials, greeting).map_err(|error| match error {
             Error::Fabric { call: "fi_connect" | "fi_accept", description, .. } => {

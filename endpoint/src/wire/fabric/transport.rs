@@ -292,6 +292,7 @@ impl Transport {
         }
         match cargo {
             Some(Cargo::Access(operation, _piece)) => Event::Accessed(operation),
+            Some(Cargo::Note) => Event::Noted,
             _ => Event::Sent,
         }
     }

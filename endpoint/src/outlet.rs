@@ -1,0 +1,157 @@
+//! What every kind of sender does beside reserving: transfers, flushing and closing.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use ringwire_mr::Frozen;
+use ringwire_ring::{Ring, SendError, Side};
+use ringwire_sync::{Ordering, Wait, block_on};
+
+use crate::Remote;
+use crate::bulk::{Command, Loan};
+use crate::worker::{Receipt, Receipts};
+
+#[derive(Debug)]
+pub(crate) struct Outlet {
+    pub(crate) ring: Ring,
+    /// Orderings are as `Receipts` says.
+    receipts: Arc<Receipts>,
+    pub(crate) remote: Remote,
+    /// On a shared ring, a commit is a delivery.
+    is_shared: bool,
+}
+
+/// A transfer's parts, before its descriptor has a place.
+pub(crate) struct Parts {
+    loans: Vec<Loan>,
+    len: u64,
+}
+
+impl Parts {
+    /// The descriptor's bytes before its header.
+    pub(crate) const PREFIX: usize = 8;
+
+    pub(crate) fn new(parts: &[Frozen]) -> Result<Self, SendError> {
+        let loans = parts.iter().map(|part| Loan::offer(part.clone()).ok_or(SendError::Unreadable));
+        Ok(Self {
+            loans: loans.collect::<Result<_, _>>()?,
+            len: parts.iter().map(|part| part.len() as u64).sum(),
+        })
+    }
+}
+
+impl Outlet {
+    pub(crate) fn new(ring: Ring, receipts: Arc<Receipts>, remote: Remote) -> Self {
+        Self { ring, receipts, is_shared: remote.endpoint().peer_address().is_shared(), remote }
+    }
+
+    /// Hands the parts to the worker, which must have them before the peer can ask for them, and
+    /// returns the room for the header in the `descriptor` that will end at `position`.
+    pub(crate) fn offer<'a>(
+        &self,
+        parts: Parts,
+        position: u64,
+        descriptor: &'a mut [u8],
+    ) -> &'a mut [u8] {
+        let (prefix, header) = descriptor.split_at_mut(Parts::PREFIX);
+        prefix.copy_from_slice(&parts.len.to_le_bytes());
+        self.receipts.offered.fetch_add(1, Ordering::Relaxed);
+        self.remote.desk().submit([Command::Offer { position, loans: parts.loans }]);
+        header
+    }
+
+    pub(crate) async fn delivered(&self, position: u64) -> Result<(), SendError> {
+        if !self.is_shared {
+            return self.reached(&self.receipts.delivery, position).await;
+        }
+        self.ring.check_open().or_else(|error| self.unless_read(position, error))?;
+        // Another thread's earlier slot may still hold this back. Publishing it wakes only the
+        // consumer, so ask again rather than sleep.
+        poll_fn(|context| {
+            if self.ring.committed() >= position {
+                return Poll::Ready(Ok(()));
+            }
+            self.ring.check_open()?;
+            context.waker().wake_by_ref();
+            std::thread::yield_now();
+            Poll::Pending
+        })
+        .await
+    }
+
+    pub(crate) async fn released(&self, position: u64) -> Result<(), SendError> {
+        if !self.is_shared {
+            return self.reached(&self.receipts.release, position).await;
+        }
+        let is_released = || (self.ring.protect_start() >= position).then_some(());
+        poll_fn(|context| self.ring.poll_as_producer(context.waker(), is_released)).await
+    }
+
+    /// Has the peer report when it gets to `position`, and waits for that.
+    async fn reached(&self, receipt: &Receipt, position: u64) -> Result<(), SendError> {
+        let look = || {
+            let reached = receipt.reached.load(Ordering::Acquire);
+            // Of several threads' wishes the nearest stands, and the others renew theirs after it.
+            let wish = |wanted| {
+                (reached < position && (wanted <= reached || position < wanted)).then_some(position)
+            };
+            if receipt.wanted.fetch_update(Ordering::Release, Ordering::Relaxed, wish).is_ok() {
+                self.ring.notify(Side::Consumer);
+            }
+            (reached >= position).then_some(())
+        };
+        poll_fn(|context| self.ring.poll_as_producer(context.waker(), look)).await
+    }
+
+    /// Call it once the stream has been finished at `end`.
+    pub(crate) fn poll_closed(&self, end: u64, waker: &Waker) -> Poll<Result<(), SendError>> {
+        let outcome = || {
+            let (fault, open) = (self.ring.fault(), self.ring.check_open());
+            let ended = !self.is_shared && self.receipts.end_delivered.load(Ordering::Acquire);
+            let delivered = match open {
+                _ if ended => true,
+                Ok(()) => self.is_shared,
+                Err(error) => match self.unless_read(end, error) {
+                    Ok(()) => true,
+                    failure => return Some(failure),
+                },
+            };
+            // A receiver that has gone may have left transfers to be fetched.
+            let fetched = self.receipts.offered.load(Ordering::Acquire) == 0;
+            (delivered && fetched).then_some(Ok(())).or(fault.map(|fault| Err(fault.into())))
+        };
+        self.ring.poll(Side::Producer, waker, outcome)
+    }
+
+    pub(crate) async fn closed(&self, end: u64) -> Result<(), SendError> {
+        poll_fn(|context| self.poll_closed(end, context.waker())).await
+    }
+
+    /// A receiver that read up to `position` before it was dropped has missed nothing.
+    fn unless_read(&self, position: u64, error: SendError) -> Result<(), SendError> {
+        let read = if self.is_shared {
+            self.ring.taken()
+        } else {
+            self.receipts.read.load(Ordering::Acquire)
+        };
+        if error == SendError::Closed && read >= position { Ok(()) } else { Err(error) }
+    }
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        if !ringwire_sync::model_has_failed() {
+            self.receipts.sender_dropped.store(true, Ordering::Release);
+            self.ring.relay(Side::Consumer);
+        }
+    }
+}
+
+/// Blocks on one of the futures above.
+pub(crate) fn wait_for(
+    wait: Wait,
+    outcome: impl Future<Output = Result<(), SendError>>,
+) -> Result<(), SendError> {
+    block_on(wait, outcome)?
+}

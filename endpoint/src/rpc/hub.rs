@@ -1,0 +1,479 @@
+//! Sorting what arrives among those who wait for it.
+//!
+//! Whoever waits for anything also reads the ring, for everyone; once all of them sleep, the ring's
+//! wake-up does. So a side that is blocked never stops the peer's sending.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::{Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use ringwire_ring::{Fault, RecvError, SendError, SharedSlot, Wait};
+use ringwire_sync::is_spinning;
+use slab::Slab;
+
+use super::{Payload, RpcError};
+use crate::{Channel, Received, Receiver, SharedSender};
+
+/// Every message starts with its kind and its call's number, four bytes each.
+pub(super) const TAG: usize = 8;
+/// How many bytes of requests can be unanswered, at least.
+const WINDOW_MIN: usize = 16 << 20;
+/// What a request counts for beside its bytes.
+const OVERHEAD: usize = 128;
+/// How many messages one reader sorts before it sees to its own affairs.
+const BATCH: usize = 256;
+/// Deadlines are not told apart more finely than this.
+const ALARM_GAP: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Request = 1,
+    Reply,
+    Unanswered,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tag {
+    pub(super) kind: Kind,
+    pub(super) id: u32,
+}
+
+impl Tag {
+    /// Returns the room after it.
+    #[inline]
+    pub(super) fn write(self, message: &mut [u8]) -> &mut [u8] {
+        let (tag, rest) = message.split_at_mut(TAG);
+        tag.copy_from_slice(&(u64::from(self.id) << 32 | self.kind as u64).to_le_bytes());
+        rest
+    }
+
+    fn read(message: &[u8]) -> Option<Self> {
+        let bits = u64::from_le_bytes(*message.first_chunk()?);
+        let kind = [Kind::Request, Kind::Reply, Kind::Unanswered]
+            .into_iter()
+            .find(|&it| it as u32 == bits as u32)?;
+        Some(Self { kind, id: (bits >> 32) as u32 })
+    }
+}
+
+/// A call keeps its number until the peer has answered, so a late reply is never another's.
+#[derive(Debug)]
+struct Pending {
+    cost: usize,
+    stage: Stage,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Waiting(Option<(Waker, Instant)>),
+    Answered(Result<Payload, RpcError>),
+    Abandoned,
+}
+
+#[derive(Debug)]
+struct State {
+    receiver: Receiver,
+    /// Why nothing more will come.
+    end: Option<RpcError>,
+    calls: Slab<Pending>,
+    requests: VecDeque<(u32, Payload)>,
+    /// The costs of our unanswered calls, and of the peer's requests that no one has taken.
+    calling: usize,
+    queued: usize,
+    /// What is in the ring and may not have been taken: its position, and its call if it is a reply.
+    in_ring: VecDeque<(u64, Option<u32>)>,
+    /// How many of the oldest `requests` have been copied out of the ring.
+    copied_requests: usize,
+    /// Requests whose responders were dropped while the ring was full.
+    declined: Vec<u32>,
+    /// Those who wait for a request, for the window or for room.
+    others: Vec<(Waker, Option<Instant>)>,
+    sleeping_calls: usize,
+    is_armed: bool,
+    alarm: Option<Instant>,
+    /// To be woken once the lock has been released.
+    wake: Vec<Waker>,
+}
+
+#[derive(Debug)]
+pub(super) struct Hub {
+    pub(super) sender: SharedSender,
+    window: usize,
+    state: Mutex<State>,
+    /// The hub has been woken, and no one has acted on that yet.
+    rung: AtomicBool,
+    waker: Waker,
+}
+
+struct HubWaker(Weak<Hub>);
+
+impl Wake for HubWaker {
+    fn wake(self: Arc<Self>) {
+        if let Some(hub) = self.0.upgrade() {
+            hub.rung.store(true, Ordering::Relaxed);
+            hub.answer_bell();
+        }
+    }
+}
+
+impl Hub {
+    pub(super) fn new(channel: Channel) -> Arc<Self> {
+        let (window, (sender, receiver)) =
+            (channel.endpoint().config().ring_size.max(WINDOW_MIN), channel.split());
+        let (calls, requests, in_ring, declined, others, wake) = Default::default();
+        let state = Mutex::new(State {
+            receiver,
+            end: None,
+            calls,
+            requests,
+            calling: 0,
+            queued: 0,
+            in_ring,
+            copied_requests: 0,
+            declined,
+            others,
+            sleeping_calls: 0,
+            is_armed: false,
+            alarm: None,
+            wake,
+        });
+        Arc::new_cyclic(|hub| {
+            let waker = Arc::new(HubWaker(hub.clone())).into();
+            Self {
+                sender: sender.into_shared(),
+                window,
+                state,
+                rung: AtomicBool::new(false),
+                waker,
+            }
+        })
+    }
+
+    pub(super) fn check_size(&self, len: usize) -> Result<(), SendError> {
+        let limit = self.sender.message_size_max() - TAG;
+        if len > limit { Err(SendError::TooLarge { len, limit }) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn with_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let outcome = action(&mut state);
+        unlock(state);
+        self.answer_bell();
+        outcome
+    }
+
+    /// A wake-up can come while the lock is held, even on the thread that holds it. Whoever has the
+    /// lock then acts on it afterwards.
+    #[inline]
+    fn answer_bell(&self) {
+        loop {
+            // Pairs with itself: the waker sees the lock free, or its holder sees the flag.
+            fence(Ordering::SeqCst);
+            let Some(mut state) =
+                self.rung.load(Ordering::Relaxed).then(|| self.state.try_lock().ok()).flatten()
+            else {
+                return;
+            };
+            self.rung.store(false, Ordering::Relaxed);
+            state.is_armed = false;
+            self.sound_alarm(&mut state);
+            self.keep_watch(&mut state);
+            unlock(state);
+        }
+    }
+
+    /// Returns what `look` finds, reading the ring for it if need be. Before a sleep, `enrol` notes
+    /// the waker, and then the ring is watched.
+    #[inline]
+    fn poll<T>(
+        &self,
+        waker: &Waker,
+        deadline: Option<Instant>,
+        mut look: impl FnMut(&mut State) -> Option<T>,
+        enrol: impl FnOnce(&mut State),
+    ) -> Poll<Result<T, RpcError>> {
+        self.with_state(|state| {
+            loop {
+                if let Some(found) = look(state) {
+                    return Poll::Ready(Ok(found));
+                } else if !self.sort(state) {
+                    break;
+                }
+            }
+            if let Some(end) = state.end {
+                return Poll::Ready(Err(end));
+            } else if is_spinning(waker) {
+                return Poll::Pending;
+            } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return Poll::Ready(Err(RpcError::TimedOut));
+            }
+            enrol(state);
+            deadline.into_iter().for_each(|deadline| self.set_alarm(state, deadline));
+            self.keep_watch(state);
+            Poll::Pending
+        })
+    }
+
+    /// While anyone sleeps, sorts what there is and has the ring wake the hub for more.
+    fn keep_watch(&self, state: &mut State) {
+        while !state.is_armed
+            && state.end.is_none()
+            && (state.sleeping_calls > 0 || !state.others.is_empty())
+        {
+            if !self.sort(state) {
+                state.is_armed = state.receiver.poll_ready(&self.waker).is_pending();
+            }
+        }
+    }
+
+    /// Reads some of what has arrived, and returns whether anything had.
+    fn sort(&self, state: &mut State) -> bool {
+        self.send_declined(state);
+        let mut sorted = 0;
+        while sorted < BATCH && state.end.is_none() {
+            let payload = match state.receiver.recv_any(Wait::Never) {
+                Ok(Received::Message(message)) => Ok(Payload::in_ring(message.hold())),
+                Ok(Received::Transfer(transfer)) => Ok(Payload::with_transfer(transfer)),
+                Err(RecvError::Empty) => break,
+                Err(RecvError::Failed(fault)) => Err(fault.into()),
+                Err(_) => Err(RpcError::Ended),
+            };
+            let filed = payload
+                .and_then(|payload| state.file(payload, self.window).ok_or(Fault::Corrupt.into()));
+            state.end = filed.err();
+            sorted += 1;
+        }
+        if sorted > 0 {
+            state.copy_out_stragglers(self.sender.message_size_max() as u64);
+            state.wake.extend(state.others.drain(..).map(|(waker, _)| waker));
+            if state.end.is_some() {
+                state.wake_calls(|_| true);
+            }
+        }
+        sorted > 0
+    }
+
+    fn set_alarm(&self, state: &mut State, deadline: Instant) {
+        if state
+            .alarm
+            .is_none_or(|alarm| deadline.checked_add(ALARM_GAP).is_some_and(|late| late < alarm))
+        {
+            state.alarm = Some(deadline);
+            self.sender.endpoint().worker().wake_at(deadline, self.waker.clone());
+        }
+    }
+
+    /// Wakes those whose deadlines have passed, and sets the alarm for the next.
+    fn sound_alarm(&self, state: &mut State) {
+        let Some(now) = state.alarm.map(|_| Instant::now()).filter(|&now| state.alarm <= Some(now))
+        else {
+            return;
+        };
+        state.wake_calls(|deadline| deadline <= now);
+        state.wake.extend(state.others.extract_if(.., |it| it.1.is_some()).map(|(waker, _)| waker));
+        let deadline = |(_, call): (_, &Pending)| match call.stage {
+            Stage::Waiting(Some((_, deadline))) => Some(deadline),
+            _ => None,
+        };
+        state.alarm = None;
+        if let Some(next) = state.calls.iter().filter_map(deadline).min() {
+            self.set_alarm(state, next.max(now + ALARM_GAP));
+        }
+    }
+
+    #[inline]
+    fn poll_other<T>(
+        &self,
+        waker: &Waker,
+        deadline: Option<Instant>,
+        look: impl FnMut(&mut State) -> Option<T>,
+    ) -> Poll<Result<T, RpcError>> {
+        self.poll(waker, deadline, look, |state| {
+            if !state
+                .others
+                .last()
+                .is_some_and(|(last, until)| last.will_wake(waker) && *until == deadline)
+            {
+                state.others.push((waker.clone(), deadline));
+            }
+        })
+    }
+
+    #[inline]
+    pub(super) fn poll_new_call(
+        &self,
+        len: usize,
+        deadline: Instant,
+        waker: &Waker,
+    ) -> Poll<Result<u32, RpcError>> {
+        let cost = len + OVERHEAD;
+        self.poll_other(waker, Some(deadline), |state| {
+            (state.end.is_none() && state.calling + cost <= self.window).then(|| {
+                state.calling += cost;
+                state.calls.insert(Pending { cost, stage: Stage::Waiting(None) }) as u32
+            })
+        })
+    }
+
+    /// Waits for room in the ring, reading the other meanwhile.
+    #[inline]
+    pub(super) async fn reserve(
+        &self,
+        len: usize,
+        deadline: Option<Instant>,
+    ) -> Result<SharedSlot<'_>, RpcError> {
+        poll_fn(|context| match self.sender.writer.poll_reserve(len, context.waker()) {
+            Poll::Pending => self.poll_other(context.waker(), deadline, |_| None),
+            reserved => reserved.map_err(Into::into),
+        })
+        .await
+    }
+
+    #[inline]
+    pub(super) fn poll_request(&self, waker: &Waker) -> Poll<Result<(u32, Payload), RpcError>> {
+        self.poll_other(waker, None, |state| {
+            let (id, request) = state.requests.pop_front()?;
+            state.queued -= request.len() + OVERHEAD;
+            state.copied_requests = state.copied_requests.saturating_sub(1);
+            Some((id, request))
+        })
+    }
+
+    /// Once it is ready, the call's number is given up.
+    #[inline]
+    pub(super) fn poll_reply(
+        &self,
+        id: u32,
+        deadline: Instant,
+        waker: &Waker,
+    ) -> Poll<Result<Payload, RpcError>> {
+        let take = |state: &mut State| {
+            let is_answered = matches!(state.calls[id as usize].stage, Stage::Answered(_));
+            match is_answered.then(|| state.calls.remove(id as usize).stage)? {
+                Stage::Answered(outcome) => Some(outcome),
+                _ => None,
+            }
+        };
+        let enrol = |state: &mut State| {
+            _ = state.set_stage(id, Stage::Waiting(Some((waker.clone(), deadline))))
+        };
+        self.poll(waker, Some(deadline), take, enrol)
+            .map(|found| found.inspect_err(|_| self.abandon(id, true))?)
+    }
+
+    pub(super) fn abandon(&self, id: u32, sent: bool) {
+        self.with_state(|state| match state.set_stage(id, Stage::Abandoned) {
+            Stage::Waiting(_) if sent => {}
+            Stage::Waiting(_) => {
+                state.calling -= state.calls.remove(id as usize).cost;
+                state.wake.extend(state.others.drain(..).map(|(waker, _)| waker));
+            }
+            _ => drop(state.calls.remove(id as usize)),
+        });
+    }
+
+    pub(super) fn decline(&self, id: u32) {
+        self.with_state(|state| {
+            state.declined.push(id);
+            self.send_declined(state);
+        });
+    }
+
+    #[inline]
+    fn send_declined(&self, state: &mut State) {
+        while let Some(&id) = state.declined.last() {
+            // Room wakes the hub, which sorts for as long as anyone waits.
+            let Poll::Ready(slot) = self.sender.writer.poll_reserve(TAG, &self.waker) else {
+                return;
+            };
+            state.declined.pop();
+            if let Ok(mut slot) = slot {
+                Tag { kind: Kind::Unanswered, id }.write(&mut slot);
+                slot.commit();
+            }
+        }
+    }
+}
+
+#[inline]
+fn unlock(mut state: MutexGuard<'_, State>) {
+    let wake = std::mem::take(&mut state.wake);
+    drop(state);
+    wake.into_iter().for_each(Waker::wake);
+}
+
+impl State {
+    /// Returns the stage that the call was in.
+    fn set_stage(&mut self, id: u32, stage: Stage) -> Stage {
+        let sleeps = |stage: &Stage| usize::from(matches!(stage, Stage::Waiting(Some(_))));
+        self.sleeping_calls += sleeps(&stage);
+        let before = std::mem::replace(&mut self.calls[id as usize].stage, stage);
+        self.sleeping_calls -= sleeps(&before);
+        before
+    }
+
+    fn wake_calls(&mut self, is_due: impl Fn(Instant) -> bool) {
+        for (_, call) in &mut self.calls {
+            if let Stage::Waiting(sleeper) = &mut call.stage
+                && let Some((waker, _)) = sleeper.take_if(|(_, deadline)| is_due(*deadline))
+            {
+                self.sleeping_calls -= 1;
+                self.wake.push(waker);
+            }
+        }
+    }
+
+    /// Returns `None` if the peer should not have sent it.
+    fn file(&mut self, payload: Payload, window: usize) -> Option<()> {
+        let Tag { kind, id } = Tag::read(payload.tagged())?;
+        self.in_ring
+            .extend(payload.position().map(|end| (end, (kind != Kind::Request).then_some(id))));
+        if kind == Kind::Request {
+            self.queued += payload.len() + OVERHEAD;
+            self.requests.push_back((id, payload));
+            return (self.queued <= window).then_some(());
+        }
+        let call =
+            self.calls.get(id as usize).filter(|call| !matches!(call.stage, Stage::Answered(_)))?;
+        self.calling -= call.cost;
+        let outcome = if kind == Kind::Reply { Ok(payload) } else { Err(RpcError::Unanswered) };
+        match self.set_stage(id, Stage::Answered(outcome)) {
+            Stage::Waiting(sleeper) => self.wake.extend(sleeper.map(|(waker, _)| waker)),
+            _ => drop(self.calls.remove(id as usize)),
+        }
+        Some(())
+    }
+
+    /// The ring has room for any message as long as what is kept in it spans no more than one of
+    /// the largest, `len_max`. So whatever reaches further back than that is copied out.
+    fn copy_out_stragglers(&mut self, len_max: u64) {
+        let Some(&(newest, _)) = self.in_ring.back() else { return };
+        let newest = newest.max(self.receiver.ring().taken());
+        while let Some(&(end, call)) = self.in_ring.front() {
+            let payload = match call {
+                None => self
+                    .requests
+                    .iter_mut()
+                    .skip(self.copied_requests)
+                    .find(|it| it.1.position().is_some())
+                    .map(|it| &mut it.1),
+                Some(id) => match self.calls.get_mut(id as usize) {
+                    Some(Pending { stage: Stage::Answered(Ok(reply)), .. }) => Some(reply),
+                    _ => None,
+                },
+            };
+            if let Some(payload) = payload.filter(|payload| payload.position() == Some(end)) {
+                if newest - end + payload.tagged().len() as u64 + 8 <= len_max {
+                    break;
+                }
+                payload.leave_ring();
+                self.copied_requests += usize::from(call.is_none());
+            }
+            self.in_ring.pop_front();
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Requests and replies over a channel.
+
+mod hub;
+mod payload;
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use ringwire_mr::Frozen;
+use ringwire_ring::{Fault, SendError};
+use ringwire_sync::{Interrupted, Wait, block_on};
+
+use self::hub::{Hub, Kind, TAG, Tag};
+pub use self::payload::Payload;
+use crate::outlet::Parts;
+use crate::{Channel, Remote};
+
+/// Why a call, or a wait for a request, failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RpcError {
+    /// The deadline passed. The peer may yet act on the request; its reply will be discarded.
+    #[error("the deadline passed; try again or allow longer")]
+    TimedOut,
+    /// The peer dropped the [`Responder`].
+    #[error("the peer took the request and gave no reply; see its log for the reason")]
+    Unanswered,
+    /// The peer has dropped its [`Rpc`], and nothing more will come.
+    #[error("the peer has finished with the channel; connect again")]
+    Ended,
+    /// The request or reply could not be sent, or waiting would have blocked the worker.
+    #[error(transparent)]
+    Send(#[from] SendError),
+    /// The channel failed.
+    #[error(transparent)]
+    Failed(#[from] Fault),
+}
+
+impl From<Interrupted> for RpcError {
+    fn from(interrupted: Interrupted) -> Self {
+        match interrupted {
+            Interrupted::WouldBlock | Interrupted::TimedOut => Self::TimedOut,
+            Interrupted::WouldDeadlock => SendError::WouldDeadlock.into(),
+        }
+    }
+}
+
+/// A channel on which each side can call the other, with many calls in flight, answered in any
+/// order. Clones work from any thread or task; the channel ends when all are dropped.
+///
+/// Requests and replies are written and read in place. One that waits so long for its taker that it
+/// would block the ring is copied out, so no order of calling and serving can deadlock it. A side's
+/// unanswered requests come to at most 16 MiB, or one ring if that is more; further calls wait.
+///
+/// ```
+/// use std::time::{Duration, Instant};
+/// use ringwire_endpoint::Rpc;
+/// use ringwire_sync::Wait;
+///
+/// # use ringwire_endpoint::{ActiveEndpoint, Hints};
+/// # let listener = ringwire_endpoint::listen("memory://rpc-example")?;
+/// # let dial = std::thread::spawn(|| ActiveEndpoint::new("memory://rpc-example", &Hints::default())?.connect(&[]));
+/// # let (accepted, connected) = (listener.next_request(Wait::Forever)?.accept(&[])?, dial.join().unwrap()?);
+/// let (server, client) = (Rpc::new(accepted), Rpc::new(connected));
+/// let call = client.call(b"ping", Instant::now() + Duration::from_secs(10))?;
+///
+/// let (request, responder) = server.next_request(Wait::Forever)?;
+/// assert_eq!(&*request, b"ping");
+/// drop(request);
+/// responder.reply(b"pong")?;
+///
+/// assert_eq!(&*call.wait()?, b"pong");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rpc(Arc<Hub>);
+
+impl Rpc {
+    /// Takes over a channel whose peer does the same.
+    pub fn new(channel: Channel) -> Self {
+        Self(Hub::new(channel))
+    }
+
+    /// The channel's endpoint, grants, one-sided reads and writes, and figures.
+    pub fn remote(&self) -> &Remote {
+        self.0.sender.remote()
+    }
+
+    /// The largest request or reply, not counting buffers.
+    pub fn message_size_max(&self) -> usize {
+        self.0.sender.message_size_max() - TAG
+    }
+
+    /// Sends a copy of `request`. `deadline` covers waiting for room, and then for the reply.
+    pub fn call(&self, request: &[u8], deadline: Instant) -> Result<Call, RpcError> {
+        self.call_with(request.len(), deadline, |bytes| bytes.copy_from_slice(request))
+    }
+
+    /// Like [`call`](Self::call), for a request of `len` bytes that `fill` writes in place.
+    #[inline]
+    pub fn call_with(
+        &self,
+        len: usize,
+        deadline: Instant,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Call, RpcError> {
+        block_on(Wait::Until(deadline), self.call_async(len, deadline, fill))?
+    }
+
+    /// Like [`call_with`](Self::call_with), as a future that is safe to cancel.
+    #[inline]
+    pub async fn call_async(
+        &self,
+        len: usize,
+        deadline: Instant,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Call, RpcError> {
+        self.0.check_size(len)?;
+        let id = poll_fn(|context| self.0.poll_new_call(len, deadline, context.waker())).await?;
+        let mut call = Call { hub: self.0.clone(), id: Some(id), sent: false, deadline };
+        let mut slot = self.0.reserve(TAG + len, Some(deadline)).await?;
+        fill(Tag { kind: Kind::Request, id }.write(&mut slot));
+        call.sent = true;
+        slot.commit();
+        Ok(call)
+    }
+
+    /// Waits for a request, and returns it with the means of answering it. Drop the request as soon
+    /// as it has been read; the responder keeps nothing in the ring.
+    #[inline]
+    pub fn next_request(&self, wait: Wait) -> Result<(Payload, Responder), RpcError> {
+        block_on(wait, self.next_request_async())?
+    }
+
+    /// Like [`next_request`](Self::next_request), as a future that is safe to cancel.
+    #[inline]
+    pub async fn next_request_async(&self) -> Result<(Payload, Responder), RpcError> {
+        let (id, request) = poll_fn(|context| self.0.poll_request(context.waker())).await?;
+        Ok((request, Responder { hub: self.0.clone(), id: Some(id) }))
+    }
+}
+
+/// A request that has been sent. [`wait`](Self::wait) for its reply, or `.await` it. If it is
+/// dropped, the reply is discarded.
+#[derive(Debug)]
+#[must_use = "dropping a call discards its reply"]
+pub struct Call {
+    hub: Arc<Hub>,
+    /// Until it has its outcome.
+    id: Option<u32>,
+    sent: bool,
+    deadline: Instant,
+}
+
+impl Call {
+    /// Waits for the reply, until the call's deadline.
+    #[inline]
+    pub fn wait(self) -> Result<Payload, RpcError> {
+        block_on(Wait::Until(self.deadline), self)?
+    }
+}
+
+impl Future for Call {
+    type Output = Result<Payload, RpcError>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let id = self.id.expect("a call is not polled after it has finished");
+        let outcome = self.hub.poll_reply(id, self.deadline, context.waker());
+        self.id = self.id.filter(|_| outcome.is_pending());
+        outcome
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.id.into_iter().for_each(|id| self.hub.abandon(id, self.sent));
+    }
+}
+
+/// Answers one request, at any time and from any thread. If it is dropped unused, or its reply is
+/// too large, the caller gets [`RpcError::Unanswered`].
+#[derive(Debug)]
+#[must_use = "dropping a responder fails the call"]
+pub struct Responder {
+    hub: Arc<Hub>,
+    id: Option<u32>,
+}
+
+impl Responder {
+    /// Sends a copy of `reply`, waiting for room.
+    pub fn reply(self, reply: &[u8]) -> Result<(), RpcError> {
+        self.reply_with(reply.len(), |bytes| bytes.copy_from_slice(reply))
+    }
+
+    /// Sends a reply of `len` bytes that `fill` writes in place.
+    #[inline]
+    pub fn reply_with(self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<(), RpcError> {
+        block_on(Wait::Forever, self.reply_async(len, fill))?
+    }
+
+    /// Like [`reply_with`](Self::reply_with), as a future.
+    #[inline]
+    pub async fn reply_async(
+        mut self,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), RpcError> {
+        self.hub.check_size(len)?;
+        let mut slot = self.hub.reserve(TAG + len, None).await?;
+        fill(self.tag().write(&mut slot));
+        self.id = None;
+        slot.commit();
+        Ok(())
+    }
+
+    /// Replies with `header` and, with no copy, `parts`, which the caller gets as the reply's
+    /// [`transfer`](Payload::take_transfer).
+    pub fn reply_buffers(self, header: &[u8], parts: &[Frozen]) -> Result<(), RpcError> {
+        block_on(Wait::Forever, self.reply_buffers_async(header, parts))?
+    }
+
+    /// Like [`reply_buffers`](Self::reply_buffers), as a future.
+    pub async fn reply_buffers_async(
+        mut self,
+        header: &[u8],
+        parts: &[Frozen],
+    ) -> Result<(), RpcError> {
+        let parts = Parts::new(parts)?;
+        let mut slot = self.hub.reserve(Parts::PREFIX + TAG + header.len(), None).await?;
+        let room = self.hub.sender.outlet.offer(parts, slot.position(), &mut slot);
+        self.tag().write(room).copy_from_slice(header);
+        self.id = None;
+        slot.commit_descriptor();
+        Ok(())
+    }
+
+    fn tag(&self) -> Tag {
+        Tag { kind: Kind::Reply, id: self.id.expect("a responder answers once") }
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.id.into_iter().for_each(|id| self.hub.decline(id));
+    }
+}

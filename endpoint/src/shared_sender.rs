@@ -1,0 +1,118 @@
+//! The sending half of a channel, for many threads.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use ringwire_mr::Frozen;
+use ringwire_ring::{SendError, SharedSlot, SharedWriter, Wait};
+
+use crate::outlet::{Outlet, Parts, wait_for};
+use crate::{ActiveEndpoint, Remote};
+
+/// A [`Sender`](crate::Sender) that is cloned among threads, which reserve, write and commit at
+/// once, in place and with no lock.
+///
+/// Messages arrive in the order in which they were reserved, so each thread's order is kept. A
+/// thread that stalls with a slot holds back only later messages; one that panics, none. The stream
+/// ends when the last clone drops.
+#[derive(Clone, Debug)]
+pub struct SharedSender {
+    pub(crate) writer: SharedWriter,
+    pub(crate) outlet: Arc<Outlet>,
+}
+
+impl SharedSender {
+    /// The channel's endpoint.
+    pub fn endpoint(&self) -> &ActiveEndpoint {
+        self.remote().endpoint()
+    }
+
+    /// The channel's grants, one-sided reads and writes, and figures.
+    pub fn remote(&self) -> &Remote {
+        &self.outlet.remote
+    }
+
+    /// The largest message.
+    pub fn message_size_max(&self) -> usize {
+        self.writer.message_size_max()
+    }
+
+    /// Waits for room for a message of `len` bytes.
+    #[inline(always)]
+    pub fn reserve(&self, len: usize) -> Result<SharedSlot<'_>, SendError> {
+        self.writer.reserve(len)
+    }
+
+    /// Like [`reserve`](Self::reserve), but fails with [`SendError::Full`] instead of waiting.
+    #[inline(always)]
+    pub fn try_reserve(&self, len: usize) -> Result<SharedSlot<'_>, SendError> {
+        self.writer.try_reserve(len)
+    }
+
+    /// Like [`Sender::reserve_aligned`](crate::Sender::reserve_aligned).
+    #[inline(always)]
+    pub fn reserve_aligned(
+        &self,
+        len: usize,
+        align: usize,
+        wait: Wait,
+    ) -> Result<SharedSlot<'_>, SendError> {
+        self.writer.reserve_aligned(len, align, wait)
+    }
+
+    /// Like [`reserve`](Self::reserve), as a future that is safe to cancel.
+    #[inline]
+    pub async fn reserve_async(&self, len: usize) -> Result<SharedSlot<'_>, SendError> {
+        poll_fn(|context| self.writer.poll_reserve(len, context.waker())).await
+    }
+
+    /// Copies `message` into the ring, waiting for room, and returns the position after it.
+    #[inline]
+    pub fn send(&self, message: &[u8]) -> Result<u64, SendError> {
+        self.writer.send(message)
+    }
+
+    /// Like [`Sender::send_buffers`](crate::Sender::send_buffers).
+    pub fn send_buffers(
+        &self,
+        header: &[u8],
+        parts: &[Frozen],
+        wait: Wait,
+    ) -> Result<u64, SendError> {
+        let parts = Parts::new(parts)?;
+        let mut slot = self.reserve_aligned(Parts::PREFIX + header.len(), 1, wait)?;
+        self.outlet.offer(parts, slot.position(), &mut slot).copy_from_slice(header);
+        Ok(slot.commit_descriptor())
+    }
+
+    /// Waits until the messages up to `position`, as a commit returned it, are in the peer's ring.
+    pub fn wait_delivered(&self, position: u64, wait: Wait) -> Result<(), SendError> {
+        wait_for(wait, self.delivered(position))
+    }
+
+    /// Like [`wait_delivered`](Self::wait_delivered), as a future that is safe to cancel.
+    pub async fn delivered(&self, position: u64) -> Result<(), SendError> {
+        self.outlet.delivered(position.min(self.writer.reserved())).await
+    }
+
+    /// Waits until the peer has dropped the messages up to `position`.
+    pub fn wait_released(&self, position: u64, wait: Wait) -> Result<(), SendError> {
+        wait_for(wait, self.outlet.released(position.min(self.writer.reserved())))
+    }
+
+    /// Waits until every message that any thread has reserved so far is in the peer's ring.
+    pub fn flush(&self) -> Result<(), SendError> {
+        self.wait_delivered(u64::MAX, Wait::Forever)
+    }
+
+    /// Gives up this clone, and waits until what it sent is in the peer's ring. The last clone
+    /// ends the stream, as [`Sender::close`](crate::Sender::close) does.
+    pub fn close(self) -> Result<(), SendError> {
+        let Self { writer, outlet } = self;
+        let reserved = writer.reserved();
+        match writer.finish(Ok(())) {
+            true => wait_for(Wait::Forever, outlet.closed(outlet.ring.committed())),
+            false => wait_for(Wait::Forever, outlet.delivered(reserved)),
+        }
+    }
+}
