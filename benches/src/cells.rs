@@ -2,50 +2,58 @@
 
 use anyhow::Result;
 use clap::ValueEnum;
-use ringwire_cli::bench::{Link, Mode, Target};
+use ringwire_cli::bench::{Link, Style, Target};
 use ringwire_cli::harness::{self, Duplex, Follower, Job, Length, Measurement, Test, cores, pin};
 use ringwire_cli::show_size;
 
 use crate::bare_ring::BareRing;
 use crate::bare_socket::BareSocket;
 use crate::libfabric::Libfabric;
+use crate::{allocator, threads};
 
 pub struct Cell {
-    link: Link,
-    pub job: Job,
-    pub rivals: &'static [Rival],
+    /// `None` is within one process.
+    link: Option<Link>,
+    job: Job,
+    style: Style,
+    pub rivals: Vec<Rival>,
 }
 
 pub fn all() -> Vec<Cell> {
-    let mut cells = Vec::new();
-    for link in [Link::Local, Link::Tcp] {
-        let rivals: &[_] = if link == Link::Local {
-            &[Rival::BareRing]
-        } else {
-            &[Rival::BareSocket, Rival::Libfabric]
-        };
-        cells.push(Cell { link, job: Job { test: Test::Latency, size: 64 }, rivals });
-        for size in [64, 4 << 10, 64 << 10, 1 << 20] {
-            cells.push(Cell { link, job: Job { test: Test::Rate, size }, rivals });
-        }
+    use Rival::*;
+    use Test::*;
+    let cell = |link, test, size, rivals: &[_]| Cell {
+        link,
+        job: Job::new(test, size),
+        style: Style::PLAIN,
+        rivals: rivals.to_vec(),
+    };
+    let (tcp, mut cells) = (Some(Link::Tcp), Vec::new());
+    for (link, rivals) in [(Some(Link::Local), &[BareRing][..]), (tcp, &[BareSocket, Libfabric])] {
+        cells.push(cell(link, Latency, 64, rivals));
+        cells.extend([64, 4 << 10, 64 << 10, 1 << 20].map(|size| cell(link, Rate, size, rivals)));
     }
-    for (test, size) in
-        [(Test::Pool, 64), (Test::Pool, 64 << 10), (Test::Handoff, 64), (Test::Handoff, 64 << 10)]
-    {
-        cells.push(Cell { link: Link::Local, job: Job { test, size }, rivals: &[Rival::Mimalloc] });
+    for test in [Pool, Handoff] {
+        cells.extend([64, 64 << 10].map(|size| cell(None, test, size, &[Mimalloc])));
     }
-    for test in [Test::Read, Test::Write] {
+    cells.extend([Read, Write].map(|test| cell(tcp, test, 4 << 10, &[Libfabric])));
+    cells.extend([Read, Write, Transfer].map(|test| cell(tcp, test, 1 << 20, &[BareSocket])));
+    for (producers, rival) in [(1, Rtrb), (2, ArrayQueue), (8, ArrayQueue)] {
         cells.push(Cell {
-            link: Link::Tcp,
-            job: Job { test, size: 4 << 10 },
-            rivals: &[Rival::Libfabric],
+            job: Job { producers, ..Job::new(Rate, 64) },
+            ..cell(None, Rate, 64, &[rival])
         });
     }
-    for test in [Test::Read, Test::Write, Test::Transfer] {
+    #[cfg(feature = "peers")]
+    for &mode in ringwire_cli::bench::Mode::value_variants() {
+        cells.push(Cell { style: Style { mode, channels: 1 }, ..cell(tcp, Rate, 64, &[Zeromq]) });
+    }
+    for (link, test) in
+        [Link::Local, Link::Tcp].into_iter().flat_map(|link| [(link, Latency), (link, Rate)])
+    {
         cells.push(Cell {
-            link: Link::Tcp,
-            job: Job { test, size: 1 << 20 },
-            rivals: &[Rival::BareSocket],
+            style: Style { channels: 1001, ..Style::PLAIN },
+            ..cell(Some(link), test, 64, &[Alone])
         });
     }
     cells
@@ -53,11 +61,30 @@ pub fn all() -> Vec<Cell> {
 
 impl Cell {
     pub fn name(&self) -> String {
-        format!("{:?} {:?}, ", self.link, self.job.test).to_lowercase() + &show_size(self.job.size)
+        let link = self.link.map_or("threads".into(), |link| format!("{link:?}"));
+        let mut name =
+            format!("{link} {:?}, ", self.job.test).to_lowercase() + &show_size(self.job.size);
+        if self.style.mode != Style::PLAIN.mode {
+            name += &format!(", {:?}", self.style.mode).to_lowercase();
+        }
+        for (count, what) in [(self.job.producers, "producers"), (self.style.channels, "channels")]
+        {
+            name.extend((count > 1).then(|| format!(", {count} {what}")));
+        }
+        name
     }
 
     pub fn run_ringwire(&self, length: Length) -> Result<Measurement> {
-        Target::on(self.link, None)?.measure(self.job, Mode::Poll, length)
+        self.run_in(self.style, length)
+    }
+
+    fn run_in(&self, style: Style, length: Length) -> Result<Measurement> {
+        match (self.link, self.job.test) {
+            (None, Test::Rate) => threads::ringwire(self.job, length),
+            (link, _) => {
+                Target::on(link.unwrap_or(Link::Local), None)?.measure(self.job, style, length)
+            }
+        }
     }
 
     pub fn score(&self, measurement: &Measurement) -> f64 {
@@ -80,6 +107,12 @@ pub enum Rival {
     BareSocket,
     Libfabric,
     Mimalloc,
+    Rtrb,
+    ArrayQueue,
+    #[cfg(feature = "peers")]
+    Zeromq,
+    /// ringwire itself, with one channel
+    Alone,
 }
 
 /// A rival that connects two processes.
@@ -108,7 +141,9 @@ macro_rules! dispatch {
             Rival::BareRing => $function::<BareRing>($($argument),*),
             Rival::BareSocket => $function::<BareSocket>($($argument),*),
             Rival::Libfabric => $function::<Libfabric>($($argument),*),
-            Rival::Mimalloc => $alone,
+            #[cfg(feature = "peers")]
+            Rival::Zeromq => $function::<crate::zeromq::ZeroMq>($($argument),*),
+            _ => $alone,
         }
     };
 }
@@ -118,7 +153,7 @@ impl Rival {
         self.to_possible_value().expect("none is hidden").get_name().into()
     }
 
-    pub fn lead(self, job: Job, length: Length) -> Result<Measurement> {
+    pub fn lead(self, cell: &Cell, length: Length) -> Result<Measurement> {
         fn lead<C: Contender>(name: &str, job: Job, length: Length) -> Result<Measurement> {
             let (test, size) = (format!("{:?}", job.test), job.size.to_string());
             let follower = Follower::start(&["follow", name, &test, &size])?;
@@ -127,7 +162,14 @@ impl Rival {
             follower.finish().map(|()| measurement)
         }
         pin(cores()[0])?;
-        dispatch!(self, lead(&self.name(), job, length), crate::allocator::run(job, length))
+        let job = cell.job;
+        let in_process = || match self {
+            Self::Mimalloc => allocator::run(job, length),
+            Self::Rtrb => threads::rtrb(job, length),
+            Self::ArrayQueue => threads::array_queue(job, length),
+            _ => cell.run_in(Style::PLAIN, length),
+        };
+        dispatch!(self, lead(&self.name(), job, length), in_process())
     }
 
     pub fn follow(self, job: Job) -> Result<()> {

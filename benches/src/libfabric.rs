@@ -217,7 +217,7 @@ struct Accesses<'a> {
 impl Pipeline for Accesses<'_> {
     #[inline(always)]
     fn begin(&mut self, slot: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        let Self { fabric, job: Job { test, size } } = self;
+        let Self { fabric, job: Job { test, size, .. } } = self;
         fabric.free.retain(|&free| free != slot);
         let (buffer, offset, context) =
             (fabric.buffer(slot), (slot * *size) as u64, ptr::without_provenance_mut(slot));

@@ -1,6 +1,6 @@
 //! ringwire beside its peers and the machine's floor, alternating in one run.
 //!
-//! `cargo run --release -p ringwire-benches -- compare [FILTER]`
+//! `cargo run --release -p ringwire-benches --features peers -- compare [FILTER]`
 
 mod allocator;
 mod bare_ring;
@@ -8,6 +8,9 @@ mod bare_socket;
 mod cells;
 mod distance;
 mod libfabric;
+mod threads;
+#[cfg(feature = "peers")]
+mod zeromq;
 
 use std::time::Duration;
 
@@ -51,7 +54,7 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Serve(options) => bench::serve(&options),
         Command::Follow { rival, test, size, core } => {
-            pin(core).and_then(|()| rival.follow(Job { test, size }))
+            pin(core).and_then(|()| rival.follow(Job::new(test, size)))
         }
         Command::Compare { filter, rounds, millis } => {
             println!(
@@ -71,11 +74,11 @@ fn main() -> Result<()> {
 /// The cores move between near and far by the second. So each ratio is of two neighbouring runs,
 /// and counts only if the distance was the same before and after them.
 fn compare(cell: &Cell, rounds: usize, length: Length) -> Result<()> {
-    for &rival in cell.rivals {
+    for &rival in &cell.rivals {
         let mut samples = Vec::new();
         for round in 0..rounds {
             let line_ns = cache_line_ns()?;
-            let run_rival = || rival.lead(cell.job, length).map(|it| cell.score(&it));
+            let run_rival = || rival.lead(cell, length).map(|it| cell.score(&it));
             let before = (round % 2 == 0).then(run_rival).transpose()?;
             let ours = cell.score(&cell.run_ringwire(length)?);
             let theirs = before.map_or_else(run_rival, Ok)?;

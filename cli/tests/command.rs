@@ -132,12 +132,17 @@ fn bench_prints_one_json_line() {
         let [messages, gigabytes] =
             ["msgs_per_sec", "gb_per_sec"].map(|key| rate[key].as_f64().unwrap());
         assert!(messages > 0.0 && (messages * 1536e-9 / gigabytes - 1.0).abs() < 1e-6);
-        for test in ["pool", "handoff", "read", "write", "transfer"] {
+        for test in ["pool", "handoff", "read", "write", "transfer", "rpc"] {
             let result = run(&format!("{test} --link {link} --size 100k --count 50"));
             assert!(result["test"] == test && result["msgs_per_sec"].as_f64().unwrap() > 0.0);
         }
         let (_serve, url) = Running::listening(&format!("serve {url}"));
-        for mode in ["poll", "worker"] {
+        assert_eq!(run(&format!("rate --connect {url} --producers 3 --count 1000"))["count"], 1000);
+        for mode in ["poll", "worker", "callback", "async"] {
+            assert_eq!(
+                run(&format!("rate --connect {url} --mode {mode} --count 9000 --channels 3"))["count"],
+                9000
+            );
             let latency = run(&format!("latency --connect {url} --mode {mode} --count 100"));
             let [mean, p50, p99] =
                 ["one_way_ns", "p50_ns", "p99_ns"].map(|key| latency[key].as_f64().unwrap());

@@ -2,10 +2,19 @@
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use ringwire::{ActiveEndpoint, Address, Channel, Hints, Receiver, Request, Sender, Wait, Worker};
+use ringwire::{
+    ActiveEndpoint, Address, Channel, Hints, Listener, Receiver, Request, Rpc, Sender, Wait, Worker,
+};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::bulk::{self, Transfers};
+use super::callback;
+use super::styles::{self, Tasks};
 use crate::harness::{self, Duplex, Job, Length, Measurement, Test, announce, pin};
+
+/// How long a client may take to make a connection that it has promised.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
 pub(super) struct Ends(pub(super) Sender, pub(super) Receiver);
 
@@ -38,43 +47,79 @@ pub enum Mode {
     Poll,
     /// Each process has the default worker thread, as with `ringwire::connect`
     Worker,
+    /// Callbacks on the default worker
+    Callback,
+    /// Futures, with the default worker
+    Async,
 }
 
-impl Mode {
+/// How ringwire is used for a job.
+#[derive(Clone, Copy, Debug)]
+pub struct Style {
+    /// The interface.
+    pub mode: Mode,
+    /// How many channels are open, all but one of them idle and with the smallest rings.
+    pub channels: usize,
+}
+
+impl Style {
+    /// One channel, with a polled worker.
+    pub const PLAIN: Self = Self { mode: Mode::Poll, channels: 1 };
+
     /// The worker that this thread must keep, and the hints that choose it.
     fn worker(self) -> Result<(Option<Worker>, Hints)> {
-        let worker = (self == Self::Poll).then(Worker::new).transpose()?;
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        let worker = (self.mode == Mode::Poll).then(Worker::new).transpose()?;
         let hints = Hints { worker: worker.as_ref().map(Worker::handle), ..Hints::default() };
         Ok((worker, hints))
     }
 }
 
-fn encode(Job { test, size }: Job, mode: Mode) -> String {
-    format!("{test:?} {size} {mode:?}")
+fn encode(Job { test, size, producers }: Job, Style { mode, channels }: Style) -> String {
+    format!("{test:?} {mode:?} {size} {producers} {channels}")
 }
 
-fn decode(private_data: &[u8]) -> Option<(Job, Mode)> {
-    let mut words = str::from_utf8(private_data).ok()?.split(' ');
-    let job =
-        Job { test: Test::from_str(words.next()?, true).ok()?, size: words.next()?.parse().ok()? };
-    Some((job, Mode::from_str(words.next()?, true).ok()?))
+fn decode(private_data: &[u8]) -> Option<(Job, Style)> {
+    let words: Vec<_> = str::from_utf8(private_data).ok()?.split(' ').collect();
+    let &[test, mode, size, producers, channels] = &words[..] else { return None };
+    let count = |text: &str| text.parse::<u16>().ok().map(usize::from);
+    let job = Job {
+        test: Test::from_str(test, true).ok()?,
+        size: size.parse().ok()?,
+        producers: count(producers)?,
+    };
+    Some((job, Style { mode: Mode::from_str(mode, true).ok()?, channels: count(channels)? }))
 }
 
-pub(super) fn lead(address: &str, job: Job, mode: Mode, length: Length) -> Result<Measurement> {
-    let (_worker, hints) = mode.worker()?;
-    let mut ends =
-        Ends::from(ActiveEndpoint::new(address, &hints)?.connect(encode(job, mode).as_bytes())?);
-    let measurement = match job.test {
-        Test::Read | Test::Write => bulk::access(&mut ends, job, length),
-        Test::Transfer => harness::lead(
-            &mut Transfers::new(&mut ends, job)?,
-            Job { test: Test::Rate, ..job },
-            length,
-        ),
-        _ => harness::lead(&mut ends, job, length),
-    }?;
-    ends.0.close()?;
-    Ok(measurement)
+fn pss_mib() -> Option<f64> {
+    let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").ok()?;
+    let kib = rollup.lines().find_map(|line| line.strip_prefix("Pss:"))?;
+    Some(kib.trim_matches([' ', 'k', 'B']).parse::<f64>().ok()? / 1024.0)
+}
+
+pub(super) fn lead(address: &str, job: Job, style: Style, length: Length) -> Result<Measurement> {
+    let (_worker, hints) = style.worker()?;
+    let channel = ActiveEndpoint::new(address, &hints)?.connect(encode(job, style).as_bytes())?;
+    let connect_idle = |_| {
+        let mut endpoint = ActiveEndpoint::new(address, &hints)?;
+        endpoint.config_mut().ring_size = 64 << 10;
+        endpoint.connect(&[])
+    };
+    let idle = (1..style.channels).map(connect_idle).collect::<Result<Vec<_>, _>>()?;
+    let (pss_mib, rate) = (pss_mib().filter(|_| !idle.is_empty()), Job { test: Test::Rate, ..job });
+    let measurement = match (job.test, style.mode) {
+        (Test::Read | Test::Write, _) => bulk::access(&mut channel.into(), job, length),
+        (Test::Transfer, _) => {
+            harness::lead(&mut Transfers::new(&mut channel.into(), job)?, rate, length)
+        }
+        (Test::Rpc, _) => styles::call(Rpc::new(channel), job, length),
+        _ if job.producers > 1 => styles::lead_producers(channel.into(), job, length),
+        (_, Mode::Callback) => callback::lead(channel, job, length),
+        (_, Mode::Async) => harness::lead(&mut Tasks::new(channel.into()), job, length),
+        _ => harness::lead(&mut Ends::from(channel), job, length),
+    };
+    Ok(Measurement { pss_mib, ..measurement? })
 }
 
 /// The arguments of `ringwire serve`.
@@ -97,33 +142,40 @@ pub fn serve(options: &ServeOptions) -> Result<()> {
     announce(listener.address());
     if options.once {
         // Its parent connects at once, or has died.
-        return follow(listener.next_request(Wait::timeout(std::time::Duration::from_secs(60)))?);
+        return follow(&listener, Wait::timeout(PATIENCE));
     }
     loop {
-        if let Err(error) = follow(listener.next_request(Wait::Forever)?) {
+        if let Err(error) = follow(&listener, Wait::Forever) {
             eprintln!("ringwire: {error:#}");
         }
     }
 }
 
-fn follow(request: Request) -> Result<()> {
+fn follow(listener: &Listener, wait: Wait) -> Result<()> {
+    let request = listener.next_request(wait)?;
     let client = request.peer_address().clone();
-    let Some((job, mode)) = decode(request.private_data()) else {
+    let Some((job, style)) = decode(request.private_data()) else {
         request.reject(b"this is `ringwire serve`, for benchmarks")?;
         anyhow::bail!("{client} did not ask for a benchmark");
     };
-    let (_worker, hints) = mode.worker()?;
-    let channel = match &hints.worker {
+    let (_worker, hints) = style.worker()?;
+    let accept = |request: Request| match &hints.worker {
         Some(worker) => ActiveEndpoint::from_request(request, worker)?.accept(&[]),
         None => request.accept(&[]),
     };
-    let mut ends = Ends::from(channel?);
-    let served = match job.test {
-        Test::Read | Test::Write => bulk::grant(&mut ends, job),
-        Test::Transfer => {
-            harness::follow(&mut Transfers::new(&mut ends, job)?, Job { test: Test::Rate, ..job })
+    let (channel, rate) = (accept(request)?, Job { test: Test::Rate, ..job });
+    let accept_idle = |_| accept(listener.next_request(Wait::timeout(PATIENCE))?);
+    let _idle = (1..style.channels).map(accept_idle).collect::<Result<Vec<_>, _>>()?;
+    let served = match (job.test, style.mode) {
+        (Test::Read | Test::Write, _) => bulk::grant(&mut channel.into(), job),
+        (Test::Transfer, _) => {
+            harness::follow(&mut Transfers::new(&mut channel.into(), job)?, rate)
         }
-        _ => harness::follow(&mut ends, job),
+        (Test::Rpc, _) => styles::answer(&Rpc::new(channel)),
+        _ if job.producers > 1 => styles::follow_producers(channel.into(), job),
+        (_, Mode::Callback) => callback::follow(channel, job),
+        (_, Mode::Async) => harness::follow(&mut Tasks::new(channel.into()), job),
+        _ => harness::follow(&mut Ends::from(channel), job),
     };
     served.with_context(|| format!("serving {client}"))
 }

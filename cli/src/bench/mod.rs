@@ -1,8 +1,10 @@
 //! `ringwire bench` and `ringwire serve`.
 
 mod bulk;
+mod callback;
 mod channel;
 mod report;
+mod styles;
 
 use std::io::{self, Write};
 use std::net::IpAddr;
@@ -12,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use ringwire::Address;
 
-pub use self::channel::{Mode, ServeOptions, serve};
+pub use self::channel::{Mode, ServeOptions, Style, serve};
 use self::report::Report;
 use crate::harness::{Follower, Job, Length, Measurement, Test, churn, cores, pin};
 use crate::{parse_count, parse_size};
@@ -46,6 +48,12 @@ pub struct Options {
     /// How both processes use their channel
     #[arg(long, ignore_case = true, default_value = "poll")]
     mode: Mode,
+    /// How many threads send, in the rate test
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    producers: u16,
+    /// How many channels are open, all but one of them idle
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+    channels: u16,
     /// The address of this machine to run on [default: loopback; for verbs, the device's]
     #[arg(long, value_name = "ADDR")]
     host: Option<String>,
@@ -97,17 +105,17 @@ impl Target {
     }
 
     /// Runs one cell.
-    pub fn measure(&self, job: Job, mode: Mode, length: Length) -> Result<Measurement> {
+    pub fn measure(&self, job: Job, style: Style, length: Length) -> Result<Measurement> {
         pin(cores()[0])?;
         match self {
             _ if matches!(job.test, Test::Pool | Test::Handoff) => {
                 let pool = ringwire::Pool::global()?;
                 churn::run(job, length, || Ok(pool.try_take(job.size)?))
             }
-            Self::Remote(address) => channel::lead(address.as_ref(), job, mode, length),
+            Self::Remote(address) => channel::lead(address.as_ref(), job, style, length),
             Self::Child(url) => {
                 let follower = Follower::start(&["serve", url, "--once"])?;
-                let measurement = channel::lead(&follower.address, job, mode, length)?;
+                let measurement = channel::lead(&follower.address, job, style, length)?;
                 follower.finish().map(|()| measurement)
             }
         }
@@ -157,11 +165,24 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let time = Duration::from_millis(if options.test.is_some() { 1000 } else { 400 });
     let length = options.count.map_or(Length::Time(time), Length::Count);
+    let (style, blocks) = (
+        Style { mode: options.mode, channels: options.channels.into() },
+        matches!(options.mode, Mode::Poll | Mode::Worker),
+    );
+    let all_are = |tests: &[Test]| jobs.iter().all(|(test, _)| tests.contains(test));
+    ensure!(
+        blocks || all_are(&[Test::Latency, Test::Rate]),
+        "this --mode is for the latency and rate tests"
+    );
+    ensure!(
+        options.producers == 1 || (blocks && all_are(&[Test::Rate])),
+        "--producers is for the rate test, with --mode poll or worker"
+    );
     let mut report = Report::new(options.json);
     for target in &targets {
         for &(test, size) in &jobs {
-            let job = Job { test, size };
-            report.add(target.link_name(), job, &target.measure(job, options.mode, length)?)?;
+            let job = Job { test, size, producers: options.producers.into() };
+            report.add(target.link_name(), job, &target.measure(job, style, length)?)?;
         }
     }
     notes.dedup();

@@ -20,7 +20,7 @@ impl Report {
     pub(super) fn add(
         &mut self,
         link: &str,
-        Job { test, size }: Job,
+        Job { test, size, .. }: Job,
         result: &Measurement,
     ) -> io::Result<()> {
         let mut out = io::stdout();
@@ -29,6 +29,10 @@ impl Report {
         }
         let name = format!("{test:?}").to_lowercase();
         let mut line = json!({ "test": name, "link": link, "size": size, "count": result.count });
+        line.as_object_mut()
+            .into_iter()
+            .zip(result.pss_mib)
+            .for_each(|(line, pss)| _ = line.insert("pss_mib".into(), pss.into()));
         let text = if test == Test::Latency {
             let mean = result.one_way_ns();
             line["one_way_ns"] = json!(mean);

@@ -2,6 +2,7 @@
 //! byte and the receiver checks every byte.
 
 pub mod churn;
+pub mod crowd;
 mod pattern;
 pub mod pipeline;
 mod process;
@@ -12,7 +13,7 @@ use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 
 pub use self::pattern::{Pattern, Patterned, with_best_pattern};
-pub use self::process::{Follower, announce, cores, pin};
+pub use self::process::{Follower, announce, cores, pin, unpin};
 
 /// A connection that carries messages both ways. Implementations must be inlined, so that the
 /// pattern's vector code is too.
@@ -46,6 +47,8 @@ pub enum Test {
     Write,
     /// Large transfers, from buffer to buffer
     Transfer,
+    /// Requests and replies, many in flight
+    Rpc,
 }
 
 /// What both processes must know.
@@ -55,6 +58,15 @@ pub struct Job {
     pub test: Test,
     /// The size of each message.
     pub size: usize,
+    /// How many threads send.
+    pub producers: usize,
+}
+
+impl Job {
+    /// With one producer.
+    pub fn new(test: Test, size: usize) -> Self {
+        Self { test, size, producers: 1 }
+    }
 }
 
 /// How long to measure.
@@ -75,6 +87,8 @@ pub struct Measurement {
     pub elapsed: Duration,
     /// Each round trip, in nanoseconds.
     pub round_trips: Histogram<u64>,
+    /// With idle channels beside it, the memory of the leading process, counting a mirror once.
+    pub pss_mib: Option<f64>,
 }
 
 impl Measurement {
@@ -83,7 +97,7 @@ impl Measurement {
     pub fn of(count: u64, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let start = Instant::now();
         work()?;
-        Ok(Self { count, elapsed: start.elapsed(), round_trips: Histogram::new(3)? })
+        Ok(Self { count, elapsed: start.elapsed(), round_trips: histogram()?, pss_mib: None })
     }
 
     /// Messages per second.
@@ -100,6 +114,10 @@ impl Measurement {
     pub fn one_way_quantile_ns(&self, quantile: f64) -> f64 {
         self.round_trips.value_at_quantile(quantile) as f64 / 2.0
     }
+}
+
+fn histogram() -> Result<Histogram<u64>> {
+    Ok(Histogram::new_with_max(60_000_000_000, 3)?)
 }
 
 const WARM_UP: Duration = Duration::from_millis(30);
@@ -140,7 +158,7 @@ pub fn follow(duplex: &mut impl Duplex, job: Job) -> Result<()> {
 }
 
 /// A whole cache line, so that it leaves a bare ring's messages aligned.
-const NUMBER_SIZE: usize = 64;
+pub const NUMBER_SIZE: usize = 64;
 
 /// Sends a number that steers the other process.
 pub fn send_number(duplex: &mut impl Duplex, number: u64) -> Result<()> {
@@ -185,8 +203,8 @@ impl<D: Duplex> Patterned for Leading<'_, D> {
 
     #[inline(always)]
     fn run(self, pattern: impl Pattern) -> Self::Output {
-        let Self { duplex, job: Job { test, size }, count } = self;
-        let mut round_trips = Histogram::new_with_max(60_000_000_000, 3)?;
+        let Self { duplex, job: Job { test, size, .. }, count } = self;
+        let mut round_trips = histogram()?;
         recv_number(duplex)?;
         let start = Instant::now();
         if test == Test::Rate {
@@ -195,7 +213,7 @@ impl<D: Duplex> Patterned for Leading<'_, D> {
             }
             duplex.flush()?;
             recv_number(duplex)?;
-            return Ok(Measurement { count, elapsed: start.elapsed(), round_trips });
+            return Ok(Measurement { count, elapsed: start.elapsed(), round_trips, pss_mib: None });
         }
         let mut last = None;
         for serial in 0..=count {
@@ -212,7 +230,7 @@ impl<D: Duplex> Patterned for Leading<'_, D> {
                 recv(duplex, pattern, size, !serial)?;
             }
         }
-        Ok(Measurement { count, elapsed: start.elapsed(), round_trips })
+        Ok(Measurement { count, elapsed: start.elapsed(), round_trips, pss_mib: None })
     }
 }
 
@@ -227,7 +245,7 @@ impl<D: Duplex> Patterned for Following<'_, D> {
 
     #[inline(always)]
     fn run(self, pattern: impl Pattern) -> Self::Output {
-        let Self { duplex, job: Job { test, size }, count } = self;
+        let Self { duplex, job: Job { test, size, .. }, count } = self;
         send_number(duplex, count)?;
         if test == Test::Rate {
             for serial in 0..count {

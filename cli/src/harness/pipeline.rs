@@ -46,12 +46,13 @@ impl<P: Pipeline> Patterned for Running<'_, P> {
             let slot = serial % depth;
             if serial >= depth {
                 let is_write = self.job.test == Test::Write;
+                let expected = if self.job.test == Test::Read { slot } else { serial - depth };
                 let intact = self.pipeline.end(
                     slot as usize,
                     #[inline(always)]
-                    |bytes| is_write || pattern.check(bytes, slot),
+                    |bytes| is_write || pattern.check(bytes, expected),
                 )?;
-                ensure!(intact, "a read returned the wrong bytes");
+                ensure!(intact, "an operation returned the wrong bytes");
             }
             if serial < self.count {
                 self.pipeline.begin(

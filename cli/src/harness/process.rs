@@ -10,21 +10,27 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const LISTENING: &str = "listening on ";
 
-/// The cores for the leader and the follower: the first two that the process started with, or its
-/// only one twice.
+/// The cores that the process started with.
+fn allowed() -> &'static CpuSet {
+    static ALLOWED: OnceLock<CpuSet> = OnceLock::new();
+    ALLOWED.get_or_init(|| sched_getaffinity(None).unwrap_or_default())
+}
+
+/// The cores for the leader and the follower: the process's first two, or its only one twice.
 pub fn cores() -> [usize; 2] {
-    static CORES: OnceLock<[usize; 2]> = OnceLock::new();
-    *CORES.get_or_init(|| {
-        let allowed = sched_getaffinity(None).unwrap_or_default();
-        let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
-        let first = cores.next().unwrap_or(0);
-        [first, cores.next().unwrap_or(first)]
-    })
+    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed().is_set(core));
+    let first = cores.next().unwrap_or(0);
+    [first, cores.next().unwrap_or(first)]
+}
+
+/// Lets this thread run on any of the process's cores again.
+pub fn unpin() -> Result<()> {
+    Ok(sched_setaffinity(None, allowed())?)
 }
 
 /// Pins this thread, and those that it starts.
 pub fn pin(core: usize) -> Result<()> {
-    cores();
+    allowed();
     ensure!(core < CpuSet::MAX_CPU, "there is no core {core}");
     let mut cores = CpuSet::new();
     cores.set(core);
@@ -50,7 +56,10 @@ impl Follower {
     pub fn start(arguments: &[&str]) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(arguments).args(["--core", &cores()[1].to_string()]);
+        // So that it starts with all of this process's cores.
+        unpin()?;
         let mut child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+        pin(cores()[0])?;
         let errors = BufReader::new(child.stderr.take().expect("it is piped"));
         let mut follower = Self { child, errors, address: String::new() };
         let mut said = String::new();
