@@ -33,7 +33,8 @@ impl<C> CallbackContext<C> {
         self.with(|old| std::mem::replace(old, value))
     }
 
-    /// Reads or changes the value. Its own callback must use the reference that it is given.
+    /// Reads or changes the value, under a lock that its callback also takes. So `action` must not
+    /// send, receive or poll, and the callback must use the reference that it is given.
     pub fn with<T>(&self, action: impl FnOnce(&mut C) -> T) -> T {
         action(&mut lock(&self.0))
     }
@@ -64,11 +65,12 @@ type On<T> = Box<dyn FnMut(T, &mut Sender) + Send>;
 /// ```no_run
 /// # fn serve(channel: ringwire_endpoint::Channel) {
 /// use ringwire_endpoint::{CallbackContext, Callbacks};
+/// use ringwire_ring::SendError::Full;
 ///
 /// let echoed = CallbackContext::new(0u64);
 /// channel.serve(Callbacks::default().on_receive(&echoed, |echoed, messages, sender| {
 ///     // What is left in the batch is offered again when there is room.
-///     while messages.peek().is_some_and(|message| sender.try_send(message).is_ok()) {
+///     while messages.peek().is_some_and(|message| sender.try_send(message) != Err(Full)) {
 ///         messages.next();
 ///         *echoed += 1;
 ///     }
@@ -85,7 +87,8 @@ pub struct Callbacks {
 
 impl Callbacks {
     /// Gets the messages that have arrived, in place. Those that it iterates over are released when
-    /// it returns; the rest come again after the next arrival or send completion.
+    /// it returns; the rest come again after the next arrival or send completion. Without it,
+    /// messages are discarded.
     pub fn on_receive<C: Send + 'static>(
         mut self,
         context: &CallbackContext<C>,
@@ -162,9 +165,14 @@ impl Served {
         &self,
         action: impl FnOnce(&mut Sender) -> T + Send + 'static,
     ) -> Result<Option<T>, Error> {
-        let endpoint = self.remote().endpoint();
-        let run = endpoint.call_link(|link| Some(action(&mut link?.attendant.as_mut()?.sender)));
-        block_on(Wait::timeout(endpoint.config().connect_timeout), run)
+        // A call from a callback fails, and its action must then not run later.
+        let waiting = Arc::new(());
+        let caller = Arc::downgrade(&waiting);
+        let run = self.remote().endpoint().call_link(move |link| {
+            caller.upgrade()?;
+            Some(action(&mut link?.attendant.as_mut()?.sender))
+        });
+        block_on(Wait::Forever, run)
     }
 }
 
@@ -174,7 +182,7 @@ impl Channel {
         let (remote, kept, (sender, receiver)) =
             (self.remote().clone(), Arc::new(()), self.split());
         let handle = Arc::downgrade(&kept);
-        let attendant = Attendant {
+        let mut attendant = Unposted(Some(Box::new(Attendant {
             sender,
             receiver,
             callbacks,
@@ -182,12 +190,33 @@ impl Channel {
             stage: Stage::New,
             sent: 0,
             declined: None,
-        };
-        remote.endpoint().on_link(|link| match link {
-            Some(link) => link.attendant = Some(Box::new(attendant)),
-            None => Box::new(attendant).see_out(),
+        })));
+        remote.endpoint().on_link(move |link| {
+            link.into_iter().for_each(|link| link.attendant = attendant.take());
         });
         Served { _kept: kept, remote: Nudging(remote) }
+    }
+}
+
+/// Sees its attendant out if the link, or the worker, has gone before it gets there.
+struct Unposted(Option<Box<Attendant>>);
+
+impl Unposted {
+    fn take(&mut self) -> Option<Box<Attendant>> {
+        self.0.take()
+    }
+}
+
+impl Drop for Unposted {
+    fn drop(&mut self) {
+        self.take().into_iter().for_each(Attendant::see_out);
+    }
+}
+
+impl Drop for Attendant {
+    fn drop(&mut self) {
+        // What the callbacks own can panic too.
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(std::mem::take(&mut self.callbacks))));
     }
 }
 
@@ -291,10 +320,10 @@ impl Attendant {
         }
         let stop = match self.receiver.recv_batch(Wait::Never) {
             Ok(mut batch) => {
-                self.callbacks
-                    .receive
-                    .iter_mut()
-                    .for_each(|call| call(&mut batch.messages(), &mut self.sender));
+                match &mut self.callbacks.receive {
+                    Some(call) => call(&mut batch.messages(), &mut self.sender),
+                    None => batch.messages().for_each(drop),
+                }
                 None
             }
             Err(error) => Some(error),

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
-use ringwire_sync::{Wait, Wakers, is_spinning};
+use ringwire_sync::{Mutex, Wait, Wakers, is_spinning, lock};
 
 use crate::protocol::{Greeting, Verdict};
 use crate::wire::{self, Incoming, Knock, Listening};
@@ -32,6 +33,8 @@ pub struct Listener {
     worker: WorkerHandle,
     watch: Watch,
     waiters: Arc<Wakers>,
+    /// What cancelled calls had begun.
+    unfinished: Mutex<Vec<Handshake>>,
 }
 
 impl Listener {
@@ -48,7 +51,14 @@ impl Listener {
         let (listening, waiters) = (listening?, Arc::<Wakers>::default());
         let worker = WorkerHandle::or_default(hints.worker.as_ref())?;
         let watch = worker.watch(waiters.clone().into());
-        Ok(Self { listening, config: Config::default(), worker, watch, waiters })
+        Ok(Self {
+            listening,
+            config: Config::default(),
+            worker,
+            watch,
+            waiters,
+            unfinished: Mutex::default(),
+        })
     }
 
     /// Where it listens, with the real port.
@@ -63,22 +73,14 @@ impl Listener {
 
     /// Waits for a client and accepts it. A client that goes away meanwhile is passed over.
     pub fn accept(&self) -> Result<(Sender, Receiver), Error> {
-        loop {
-            match self.next_request(Wait::Forever)?.accept(&[]) {
-                Err(Error::Unreachable { .. }) => {}
-                accepted => return accepted.map(Channel::split),
-            }
-        }
+        block_on(Wait::Forever, self.accept_async())
     }
 
-    /// Like [`accept`](Self::accept), as a future. Cancelling it can turn one client away.
+    /// Like [`accept`](Self::accept), as a future that is safe to cancel: the next call takes up a
+    /// handshake that this one had begun.
     pub async fn accept_async(&self) -> Result<(Sender, Receiver), Error> {
-        loop {
-            match self.next_request_async().await?.accept_async(&[]).await {
-                Err(Error::Unreachable { .. }) => {}
-                accepted => return accepted.map(Channel::split),
-            }
-        }
+        let mut accepting = Accepting { listener: self, handshake: None };
+        poll_fn(|context| accepting.poll(context)).await.map(Channel::split)
     }
 
     /// Waits for a request, to accept or reject. If none comes in time, the error is
@@ -126,6 +128,57 @@ impl Listener {
         self.waiters.register(waker);
         self.watch.arm(descriptor.as_fd())?;
         Poll::Pending
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // A request can keep the file behind the descriptor open.
+        self.watch.disarm(self.listening.descriptor.as_fd());
+    }
+}
+
+type Handshake = Pin<Box<dyn Future<Output = Result<Channel, Error>> + Send>>;
+
+struct Accepting<'a> {
+    listener: &'a Listener,
+    handshake: Option<Handshake>,
+}
+
+impl Accepting<'_> {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Channel, Error>> {
+        loop {
+            let mut handshake = match self.handshake.take() {
+                Some(handshake) => handshake,
+                None => ready!(self.poll_client(context.waker()))?,
+            };
+            match handshake.as_mut().poll(context) {
+                Poll::Ready(Err(Error::Unreachable { .. })) => {}
+                Poll::Pending => {
+                    self.handshake = Some(handshake);
+                    return Poll::Pending;
+                }
+                accepted => return accepted,
+            }
+        }
+    }
+
+    fn poll_client(&self, waker: &Waker) -> Poll<Result<Handshake, Error>> {
+        // It stays locked until the waker is registered, so that `drop` finds that.
+        let mut unfinished = lock(&self.listener.unfinished);
+        if let Some(handshake) = unfinished.pop() {
+            return Poll::Ready(Ok(handshake));
+        }
+        self.listener.poll_request(waker).map_ok(|request| Box::pin(request.accept_async(&[])) as _)
+    }
+}
+
+impl Drop for Accepting<'_> {
+    fn drop(&mut self) {
+        if let Some(handshake) = self.handshake.take() {
+            lock(&self.listener.unfinished).push(handshake);
+            self.listener.waiters.wake_all();
+        }
     }
 }
 

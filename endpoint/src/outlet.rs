@@ -66,18 +66,9 @@ impl Outlet {
             return self.reached(&self.receipts.delivery, position).await;
         }
         self.ring.check_open().or_else(|error| self.unless_read(position, error))?;
-        // Another thread's earlier slot may still hold this back. Publishing it wakes only the
-        // consumer, so ask again rather than sleep.
-        poll_fn(|context| {
-            if self.ring.committed() >= position {
-                return Poll::Ready(Ok(()));
-            }
-            self.ring.check_open()?;
-            context.waker().wake_by_ref();
-            std::thread::yield_now();
-            Poll::Pending
-        })
-        .await
+        // Another thread's earlier slot may still hold this back.
+        let is_published = || (self.ring.committed() >= position).then_some(());
+        poll_fn(|context| self.ring.poll_as_producer(context.waker(), is_published)).await
     }
 
     pub(crate) async fn released(&self, position: u64) -> Result<(), SendError> {
@@ -96,8 +87,14 @@ impl Outlet {
             let wish = |wanted| {
                 (reached < position && (wanted <= reached || position < wanted)).then_some(position)
             };
-            if receipt.wanted.fetch_update(Ordering::Release, Ordering::Relaxed, wish).is_ok() {
+            if let Ok(replaced) =
+                receipt.wanted.fetch_update(Ordering::Release, Ordering::Relaxed, wish)
+            {
                 self.ring.notify(Side::Consumer);
+                if replaced > position {
+                    // This wish may have been met already, and then nothing else would wake them.
+                    self.ring.notify(Side::Producer);
+                }
             }
             (reached >= position).then_some(())
         };

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use ringwire_mr::Frozen;
-use ringwire_ring::{SendError, SharedSlot, SharedWriter, Wait};
+use ringwire_ring::{Fault, SendError, SharedSlot, SharedWriter, Wait};
 
 use crate::outlet::{Outlet, Parts, wait_for};
 use crate::{ActiveEndpoint, Remote};
@@ -111,6 +111,7 @@ impl SharedSender {
         let Self { writer, outlet } = self;
         let reserved = writer.reserved();
         match writer.finish(Ok(())) {
+            true if outlet.ring.committed() < reserved => Err(Fault::Aborted.into()),
             true => wait_for(Wait::Forever, outlet.closed(outlet.ring.committed())),
             false => wait_for(Wait::Forever, outlet.delivered(reserved)),
         }

@@ -224,6 +224,15 @@ impl Deref for Message<'_> {
     }
 }
 
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if !model_has_failed() {
+            // Passes over padding, so that the writer can tell that every message was read.
+            let _ = self.wait_for_record(Wait::Never);
+        }
+    }
+}
+
 impl Drop for Message<'_> {
     #[inline(always)]
     fn drop(&mut self) {

@@ -54,7 +54,9 @@ impl Ring {
     }
 
     fn new(storage: Storage, scope: Scope) -> Result<Self, MemoryError> {
-        register_for_barriers(scope).map_err(MemoryError::os("membarrier"))?;
+        for scope in [Scope::Process, scope] {
+            register_for_barriers(scope).map_err(MemoryError::os("membarrier"))?;
+        }
         Ok(Self::registered(storage, scope))
     }
 

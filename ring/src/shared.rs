@@ -2,6 +2,7 @@
 //!
 //! A thread claims its bytes by advancing `reserved`. If its record is then the oldest unpublished
 //! one, it publishes it, and any finished ones after it; if not, it marks it finished and leaves.
+//! While no thread has lately finished out of turn, the claim is a record's only locked operation.
 //! The marks are private, since a payload from the last lap could look like anything.
 #![allow(unsafe_code)]
 
@@ -10,7 +11,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use ringwire_sync::{AtomicU64, Ordering, fence, model_has_failed, thread_driver};
+use ringwire_sync::{
+    AtomicU64, Ordering, Scope, fence, heavy_barrier, light_barrier, model_has_failed,
+    thread_driver,
+};
 
 use crate::marks::Marks;
 use crate::record::{HEADER, Header, Kind, Shape, span};
@@ -21,6 +25,12 @@ use crate::{Fault, Producer, Ring, SendError, Side, Wait};
 const TAKEN: u64 = 1;
 /// Each claim waits for the thread's earlier stores, so the lines that they go to must be at hand.
 const PREFETCH: u64 = 1024;
+/// For how many records of its own size a thread that finishes out of turn asks for fences.
+const FENCED_RECORDS: u64 = 4096;
+/// With this many records behind it, the oldest is taken to have lost its core.
+const STALLED_RECORDS: u64 = 256;
+const PAUSES_MIN: u32 = 128;
+const PAUSES_MAX: u32 = 512;
 
 #[derive(Debug)]
 struct Claims {
@@ -29,6 +39,11 @@ struct Claims {
     limit: AtomicU64,
     /// The start of the oldest unpublished record.
     turn: AtomicU64,
+    /// Whoever passes the turn to a position up to this one must fence. Further on, no thread has
+    /// finished out of turn, so none needs it.
+    fences_asked: AtomicU64,
+    /// A value of `fences_asked` that every thread is known to heed.
+    fences_heeded: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -56,7 +71,8 @@ impl SharedWriter {
             producer.ring().end(Side::Consumer, Ok(()));
         }
         let [reserved, turn] = [producer.committed(); 2].map(AtomicU64::new);
-        let claims = Line(Claims { reserved, limit: AtomicU64::new(0), turn });
+        let [limit, fences_asked, fences_heeded] = [0; 3].map(AtomicU64::new);
+        let claims = Line(Claims { reserved, limit, turn, fences_asked, fences_heeded });
         let finished = Marks::new(producer.ring().capacity());
         Self(Arc::new(Shared {
             claims,
@@ -137,26 +153,42 @@ impl SharedWriter {
 
     /// Ends the stream if this is the last clone, and says whether it was.
     pub fn finish(self, ending: Result<(), Fault>) -> bool {
-        Arc::into_inner(self.0).map(|mut shared| shared.producer.finish(ending)).is_some()
+        Arc::into_inner(self.0).map(|mut shared| shared.end(ending)).is_some()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if !model_has_failed() && !std::thread::panicking() {
+            self.end(Ok(()));
+        }
     }
 }
 
 impl Shared {
+    /// A forgotten slot keeps back everything after it, and that is no clean end.
+    fn end(&mut self, ending: Result<(), Fault>) {
+        let Claims { reserved, turn, .. } = &self.claims.0;
+        let is_whole = turn.load(Ordering::Relaxed) == reserved.load(Ordering::Relaxed);
+        self.producer.finish(if is_whole { ending } else { Err(Fault::Aborted) });
+    }
+
     /// Claims the record and its padding, if there is known to be room.
     #[inline(always)]
     fn claim(&self, shape: Shape) -> Option<Range<u64>> {
         let Claims { reserved, limit, .. } = &self.claims.0;
-        let mut start = reserved.load(Ordering::Relaxed);
+        let mut pauses = PAUSES_MIN;
         loop {
+            let start = reserved.load(Ordering::Relaxed);
             let end = start + (shape.padding(start) + span(shape.len)) as u64;
             // Acquire pairs with `refresh_and_claim`, which passes on the reader's release.
             if end > limit.load(Ordering::Acquire) || !self.producer.is_open() {
                 return None;
             }
             // The claim orders nothing: the bytes are handed on by `limit` and `turn`.
-            match reserved.compare_exchange_weak(start, end, Ordering::Relaxed, Ordering::Relaxed) {
+            match reserved.compare_exchange(start, end, Ordering::Relaxed, Ordering::Relaxed) {
                 Ok(_) => return Some(start..end),
-                Err(later) => start = later,
+                Err(_) => pauses = stand_back(pauses),
             }
         }
     }
@@ -198,10 +230,32 @@ impl Shared {
                 self.publish_finished();
             }
         } else {
-            self.finished.set_range(claim);
-            // Pairs with the fence in `publish`: this sees the turn, or that sees the marks.
-            fence(Ordering::SeqCst);
-            self.publish_finished();
+            self.finish_out_of_turn(claim);
+        }
+    }
+
+    #[inline(never)]
+    fn finish_out_of_turn(&self, claim: Range<u64>) {
+        let Claims { reserved, turn, fences_asked, fences_heeded, .. } = &self.claims.0;
+        let len = claim.end - claim.start;
+        // Acquire pairs with the Release below, which follows another thread's barrier.
+        if claim.start > fences_heeded.load(Ordering::Acquire) {
+            let until = claim.start + FENCED_RECORDS * len;
+            fences_asked.fetch_max(until, Ordering::Relaxed);
+            // Pairs with the light barrier in `publish`: its turn is now visible, or it will fence.
+            heavy_barrier(Scope::Process);
+            fences_heeded.fetch_max(until, Ordering::Release);
+        }
+        self.finished.set_range(claim.clone());
+        // Pairs with the fence in `publish`: this sees the turn, or that sees the marks.
+        fence(Ordering::SeqCst);
+        self.publish_finished();
+        let backlog = claim.start.saturating_sub(turn.load(Ordering::Relaxed)) / len;
+        if backlog >= STALLED_RECORDS && backlog.is_power_of_two() {
+            // The thread that has the turn may be waiting for this core.
+            std::thread::yield_now();
+        } else if reserved.load(Ordering::Relaxed) != claim.end {
+            stand_back(PAUSES_MIN);
         }
     }
 
@@ -212,8 +266,13 @@ impl Shared {
         // Release pairs with `Consumer::refresh`, and with the loads of `turn`.
         ring.storage.control().committed.0.store(end, Ordering::Release);
         self.claims.0.turn.store(end, Ordering::Release);
-        fence(Ordering::SeqCst);
+        light_barrier();
+        if end <= self.claims.0.fences_asked.load(Ordering::Relaxed) {
+            fence(Ordering::SeqCst);
+        }
         ring.notify(Side::Consumer);
+        // Room, and the delivery of later records, depend on the turn too.
+        ring.notify(Side::Producer);
     }
 
     #[inline(never)]
@@ -231,6 +290,13 @@ impl Shared {
             self.publish(self.finished.clear_run(start));
         }
     }
+}
+
+/// Lets another thread that is writing keep its cache lines for a burst. Returns the next pause.
+#[cold]
+fn stand_back(pauses: u32) -> u32 {
+    (0..pauses).for_each(|_| std::hint::spin_loop());
+    PAUSES_MAX.min(2 * pauses)
 }
 
 /// A thread that polls its own worker would otherwise send nothing until the ring is full.

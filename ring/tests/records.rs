@@ -281,3 +281,13 @@ fn a_stalled_producer_delays_only_later_messages_and_a_panic_none() {
     drop(reader);
     assert_eq!(writer.send(b""), Err(SendError::Closed));
 }
+
+#[test]
+fn a_forgotten_shared_slot_is_no_clean_end() {
+    let (writer, mut reader) = records(4096).unwrap();
+    let writer = writer.into_shared();
+    std::mem::forget(writer.reserve(8));
+    writer.send(b"kept back").unwrap();
+    drop(writer);
+    assert_eq!(reader.recv().unwrap_err(), Fault::Aborted.into());
+}

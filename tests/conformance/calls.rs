@@ -15,6 +15,7 @@ crate::cases![
     a_late_reply_is_never_anothers,
     replies_carry_buffers_or_say_why_not,
     both_sides_call_with_full_rings,
+    both_sides_reply_while_they_hold_the_request,
     threads_and_tasks_call_at_once,
     an_unserved_caller_is_held_back,
     a_killed_server_fails_every_call if Wire::has_processes,
@@ -126,6 +127,34 @@ fn both_sides_call_with_full_rings(wire: Wire) {
             .enumerate()
             .rev()
             .for_each(|(serial, call)| assert!(*call.wait().unwrap() == request(serial)));
+    }
+    let (peer, rpc) = connect(wire, |host| play(&Rpc::new(accept_one(host))));
+    play(&rpc);
+    peer.finish();
+}
+
+/// Each side's held request blocks the ring that the other's reply needs.
+fn both_sides_reply_while_they_hold_the_request(wire: Wire) {
+    fn play(rpc: &Rpc) {
+        let request = |serial| payload(serial, 10_000);
+        let first = rpc.call(&request(0), later()).unwrap();
+        let (held, responder) = rpc.next_request(Wait::Forever).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let calls: Vec<_> =
+                    (1..50).map(|serial| rpc.call(&request(serial), later()).unwrap()).collect();
+                for (serial, call) in [first].into_iter().chain(calls).enumerate() {
+                    assert!(*call.wait().unwrap() == request(serial));
+                }
+            });
+            sleep_millis(100);
+            responder.reply(&held).unwrap();
+            drop(held);
+            for _ in 1..50 {
+                let (held, responder) = rpc.next_request(Wait::Forever).unwrap();
+                responder.reply(&held).unwrap();
+            }
+        });
     }
     let (peer, rpc) = connect(wire, |host| play(&Rpc::new(accept_one(host))));
     play(&rpc);

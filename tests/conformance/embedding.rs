@@ -23,6 +23,7 @@ crate::cases![
     descriptors_wake_a_loop_of_the_users_own,
     futures_need_no_particular_executor,
     cancelled_futures_lose_nothing,
+    a_cancelled_accept_keeps_its_client,
     tokio_reads_and_writes,
 ];
 
@@ -165,6 +166,23 @@ fn descriptors_wake_a_loop_of_the_users_own(wire: Wire) {
     assert_eq!(request.flatten().next().unwrap().private_data(), b"knock");
     assert!(client.join().unwrap());
     drop((sender, receiver, worker));
+    peer.finish();
+}
+
+fn a_cancelled_accept_keeps_its_client(wire: Wire) {
+    let mut peer = wire.spawn(|host| {
+        let listener = host.listen();
+        let attempt = |_| (sleep_millis(1), listener.accept_async().now_or_never()).1;
+        let (sender, mut receiver) = (0..60_000).find_map(attempt).unwrap().unwrap();
+        // A shortened slot leaves padding after the last message.
+        let sender = sender.into_shared();
+        sender.reserve(100).unwrap().commit_len(10);
+        assert_eq!(receiver.recv().unwrap_err(), RecvError::Ended);
+        sender.close().unwrap();
+    });
+    let (sender, mut receiver) = connect_to(wire, &mut peer).split();
+    assert_eq!(receiver.recv().unwrap().len(), 10);
+    drop((receiver, sender));
     peer.finish();
 }
 

@@ -11,10 +11,11 @@ use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use ringwire_ring::{Fault, RecvError, SendError, SharedSlot, Wait};
-use ringwire_sync::is_spinning;
+use ringwire_sync::{block_on, is_spinning};
 use slab::Slab;
 
 use super::{Payload, RpcError};
+use crate::outlet::Parts;
 use crate::{Channel, Received, Receiver, SharedSender};
 
 /// Every message starts with its kind and its call's number, four bytes each.
@@ -25,6 +26,8 @@ const WINDOW_MIN: usize = 16 << 20;
 const OVERHEAD: usize = 128;
 /// How many messages one reader sorts before it sees to its own affairs.
 const BATCH: usize = 256;
+/// How far back a waiter looks for itself, as after a wait that timed out.
+const RECENT_WAITERS: usize = 256;
 /// Deadlines are not told apart more finely than this.
 const ALARM_GAP: Duration = Duration::from_millis(1);
 
@@ -73,7 +76,12 @@ enum Stage {
     Abandoned,
 }
 
-#[derive(Debug)]
+struct Answer {
+    /// It starts with the tag.
+    bytes: Vec<u8>,
+    parts: Option<Parts>,
+}
+
 struct State {
     receiver: Receiver,
     /// Why nothing more will come.
@@ -87,8 +95,8 @@ struct State {
     in_ring: VecDeque<(u64, Option<u32>)>,
     /// How many of the oldest `requests` have been copied out of the ring.
     copied_requests: usize,
-    /// Requests whose responders were dropped while the ring was full.
-    declined: Vec<u32>,
+    /// Answers that could not wait for room. No request is handed out until they have gone.
+    backlog: VecDeque<Answer>,
     /// Those who wait for a request, for the window or for room.
     others: Vec<(Waker, Option<Instant>)>,
     sleeping_calls: usize,
@@ -98,7 +106,6 @@ struct State {
     wake: Vec<Waker>,
 }
 
-#[derive(Debug)]
 pub(super) struct Hub {
     pub(super) sender: SharedSender,
     window: usize,
@@ -106,6 +113,32 @@ pub(super) struct Hub {
     /// The hub has been woken, and no one has acted on that yet.
     rung: AtomicBool,
     waker: Waker,
+}
+
+/// The application's share in a hub. Unlike the hub, it is never dropped by a worker's wake-up.
+pub(super) struct Handle(pub(super) Arc<Hub>);
+
+impl std::fmt::Debug for Handle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.sender.endpoint().peer_address().fmt(f)
+    }
+}
+
+impl std::ops::Deref for Handle {
+    type Target = Hub;
+
+    fn deref(&self) -> &Hub {
+        &self.0
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let sent = |state: &mut State| state.backlog.is_empty().then_some(());
+        let linger = Wait::timeout(self.sender.endpoint().config().linger);
+        // The calls whose answers stay behind fail as the channel ends.
+        let _ = block_on(linger, poll_fn(|context| self.poll_other(context.waker(), None, sent)));
+    }
 }
 
 struct HubWaker(Weak<Hub>);
@@ -123,7 +156,7 @@ impl Hub {
     pub(super) fn new(channel: Channel) -> Arc<Self> {
         let (window, (sender, receiver)) =
             (channel.endpoint().config().ring_size.max(WINDOW_MIN), channel.split());
-        let (calls, requests, in_ring, declined, others, wake) = Default::default();
+        let (calls, requests, in_ring, backlog, others, wake) = Default::default();
         let state = Mutex::new(State {
             receiver,
             end: None,
@@ -133,7 +166,7 @@ impl Hub {
             queued: 0,
             in_ring,
             copied_requests: 0,
-            declined,
+            backlog,
             others,
             sleeping_calls: 0,
             is_armed: false,
@@ -181,6 +214,7 @@ impl Hub {
             self.rung.store(false, Ordering::Relaxed);
             state.is_armed = false;
             self.sound_alarm(&mut state);
+            self.send_backlog(&mut state);
             self.keep_watch(&mut state);
             unlock(state);
         }
@@ -230,9 +264,9 @@ impl Hub {
         }
     }
 
-    /// Reads some of what has arrived, and returns whether anything had.
+    /// Reads some of what has arrived, and returns whether anything has changed.
     fn sort(&self, state: &mut State) -> bool {
-        self.send_declined(state);
+        let (sent, taken) = (self.send_backlog(state), state.receiver.ring().taken());
         let mut sorted = 0;
         while sorted < BATCH && state.end.is_none() {
             let payload = match state.receiver.recv_any(Wait::Never) {
@@ -247,14 +281,16 @@ impl Hub {
             state.end = filed.err();
             sorted += 1;
         }
-        if sorted > 0 {
+        // Padding, too, puts what came before it further back.
+        let progressed = sent || sorted > 0 || state.receiver.ring().taken() != taken;
+        if progressed {
             state.copy_out_stragglers(self.sender.message_size_max() as u64);
             state.wake.extend(state.others.drain(..).map(|(waker, _)| waker));
             if state.end.is_some() {
                 state.wake_calls(|_| true);
             }
         }
-        sorted > 0
+        progressed
     }
 
     fn set_alarm(&self, state: &mut State, deadline: Instant) {
@@ -293,11 +329,8 @@ impl Hub {
         look: impl FnMut(&mut State) -> Option<T>,
     ) -> Poll<Result<T, RpcError>> {
         self.poll(waker, deadline, look, |state| {
-            if !state
-                .others
-                .last()
-                .is_some_and(|(last, until)| last.will_wake(waker) && *until == deadline)
-            {
+            let mut recent = state.others.iter().rev().take(RECENT_WAITERS);
+            if !recent.any(|(known, until)| known.will_wake(waker) && *until == deadline) {
                 state.others.push((waker.clone(), deadline));
             }
         })
@@ -324,19 +357,61 @@ impl Hub {
     pub(super) async fn reserve(
         &self,
         len: usize,
-        deadline: Option<Instant>,
+        deadline: Instant,
     ) -> Result<SharedSlot<'_>, RpcError> {
         poll_fn(|context| match self.sender.writer.poll_reserve(len, context.waker()) {
-            Poll::Pending => self.poll_other(context.waker(), deadline, |_| None),
+            Poll::Pending => self.poll_other(context.waker(), Some(deadline), |_| None),
             reserved => reserved.map_err(Into::into),
         })
         .await
     }
 
+    /// Sends the `len` bytes that `fill` writes, tag included. It waits for room, unless a message
+    /// that the application holds is blocking the peer, which may be waiting in the same way.
+    #[inline]
+    pub(super) async fn answer(
+        &self,
+        len: usize,
+        parts: Option<Parts>,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), RpcError> {
+        let blocks_peer = |state: &mut State| {
+            let ring = state.receiver.ring();
+            let kept = ring.taken().saturating_sub(ring.protect_start());
+            (kept > self.sender.message_size_max() as u64).then_some(None)
+        };
+        let size = size_with(len, &parts);
+        let room =
+            poll_fn(|context| match self.sender.writer.poll_reserve(size, context.waker()) {
+                Poll::Pending => self.poll_other(context.waker(), None, blocks_peer),
+                reserved => reserved.map_ok(Some).map_err(Into::into),
+            });
+        match room.await? {
+            Some(slot) => self.commit(slot, parts, fill),
+            None => {
+                let mut bytes = vec![0; len];
+                fill(&mut bytes);
+                self.defer(Answer { bytes, parts });
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn commit(&self, mut slot: SharedSlot<'_>, parts: Option<Parts>, fill: impl FnOnce(&mut [u8])) {
+        if let Some(parts) = parts {
+            fill(self.sender.outlet.offer(parts, slot.position(), &mut slot));
+            slot.commit_descriptor();
+        } else {
+            fill(&mut slot);
+            slot.commit();
+        }
+    }
+
     #[inline]
     pub(super) fn poll_request(&self, waker: &Waker) -> Poll<Result<(u32, Payload), RpcError>> {
         self.poll_other(waker, None, |state| {
-            let (id, request) = state.requests.pop_front()?;
+            let (id, request) = state.backlog.is_empty().then(|| state.requests.pop_front())??;
             state.queued -= request.len() + OVERHEAD;
             state.copied_requests = state.copied_requests.saturating_sub(1);
             Some((id, request))
@@ -377,26 +452,41 @@ impl Hub {
     }
 
     pub(super) fn decline(&self, id: u32) {
+        let mut bytes = vec![0; TAG];
+        Tag { kind: Kind::Unanswered, id }.write(&mut bytes);
+        self.defer(Answer { bytes, parts: None });
+    }
+
+    fn defer(&self, answer: Answer) {
         self.with_state(|state| {
-            state.declined.push(id);
-            self.send_declined(state);
+            state.backlog.push_back(answer);
+            self.send_backlog(state);
         });
     }
 
+    /// Returns whether that was the last of it. If not, room wakes the hub.
     #[inline]
-    fn send_declined(&self, state: &mut State) {
-        while let Some(&id) = state.declined.last() {
-            // Room wakes the hub, which sorts for as long as anyone waits.
-            let Poll::Ready(slot) = self.sender.writer.poll_reserve(TAG, &self.waker) else {
-                return;
-            };
-            state.declined.pop();
-            if let Ok(mut slot) = slot {
-                Tag { kind: Kind::Unanswered, id }.write(&mut slot);
-                slot.commit();
-            }
+    fn send_backlog(&self, state: &mut State) -> bool {
+        if state.backlog.is_empty() {
+            return false;
         }
+        while let Some(Answer { bytes, parts }) = state.backlog.front_mut() {
+            match self.sender.writer.poll_reserve(size_with(bytes.len(), parts), &self.waker) {
+                Poll::Pending => return false,
+                Poll::Ready(Ok(slot)) => {
+                    self.commit(slot, parts.take(), |room| room.copy_from_slice(bytes))
+                }
+                Poll::Ready(Err(_)) => {}
+            }
+            state.backlog.pop_front();
+        }
+        state.wake.extend(state.others.drain(..).map(|(waker, _)| waker));
+        true
     }
+}
+
+fn size_with(len: usize, parts: &Option<Parts>) -> usize {
+    len + parts.as_ref().map_or(0, |_| Parts::PREFIX)
 }
 
 #[inline]

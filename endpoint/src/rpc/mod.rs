@@ -13,7 +13,7 @@ use ringwire_mr::Frozen;
 use ringwire_ring::{Fault, SendError};
 use ringwire_sync::{Interrupted, Wait, block_on};
 
-use self::hub::{Hub, Kind, TAG, Tag};
+use self::hub::{Handle, Hub, Kind, TAG, Tag};
 pub use self::payload::Payload;
 use crate::outlet::Parts;
 use crate::{Channel, Remote};
@@ -52,8 +52,10 @@ impl From<Interrupted> for RpcError {
 /// order. Clones work from any thread or task; the channel ends when all are dropped.
 ///
 /// Requests and replies are written and read in place. One that waits so long for its taker that it
-/// would block the ring is copied out, so no order of calling and serving can deadlock it. A side's
-/// unanswered requests come to at most 16 MiB, or one ring if that is more; further calls wait.
+/// would block the ring is copied out, and a reply is set aside rather than wait behind a request
+/// that is still held, so both sides can call and serve at once with full rings. The last drop waits
+/// for such replies, for at most the linger time. A side's unanswered requests come to at most
+/// 16 MiB, or one ring if that is more; further calls wait.
 ///
 /// ```
 /// use std::time::{Duration, Instant};
@@ -76,12 +78,12 @@ impl From<Interrupted> for RpcError {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Rpc(Arc<Hub>);
+pub struct Rpc(Arc<Handle>);
 
 impl Rpc {
     /// Takes over a channel whose peer does the same.
     pub fn new(channel: Channel) -> Self {
-        Self(Hub::new(channel))
+        Self(Arc::new(Handle(Hub::new(channel))))
     }
 
     /// The channel's endpoint, grants, one-sided reads and writes, and figures.
@@ -121,7 +123,7 @@ impl Rpc {
         self.0.check_size(len)?;
         let id = poll_fn(|context| self.0.poll_new_call(len, deadline, context.waker())).await?;
         let mut call = Call { hub: self.0.clone(), id: Some(id), sent: false, deadline };
-        let mut slot = self.0.reserve(TAG + len, Some(deadline)).await?;
+        let mut slot = self.0.reserve(TAG + len, deadline).await?;
         fill(Tag { kind: Kind::Request, id }.write(&mut slot));
         call.sent = true;
         slot.commit();
@@ -148,7 +150,7 @@ impl Rpc {
 #[derive(Debug)]
 #[must_use = "dropping a call discards its reply"]
 pub struct Call {
-    hub: Arc<Hub>,
+    hub: Arc<Handle>,
     /// Until it has its outcome.
     id: Option<u32>,
     sent: bool,
@@ -186,7 +188,7 @@ impl Drop for Call {
 #[derive(Debug)]
 #[must_use = "dropping a responder fails the call"]
 pub struct Responder {
-    hub: Arc<Hub>,
+    hub: Arc<Handle>,
     id: Option<u32>,
 }
 
@@ -210,10 +212,9 @@ impl Responder {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), RpcError> {
         self.hub.check_size(len)?;
-        let mut slot = self.hub.reserve(TAG + len, None).await?;
-        fill(self.tag().write(&mut slot));
+        let tag = self.tag();
+        self.hub.answer(TAG + len, None, |room| fill(tag.write(room))).await?;
         self.id = None;
-        slot.commit();
         Ok(())
     }
 
@@ -229,12 +230,10 @@ impl Responder {
         header: &[u8],
         parts: &[Frozen],
     ) -> Result<(), RpcError> {
-        let parts = Parts::new(parts)?;
-        let mut slot = self.hub.reserve(Parts::PREFIX + TAG + header.len(), None).await?;
-        let room = self.hub.sender.outlet.offer(parts, slot.position(), &mut slot);
-        self.tag().write(room).copy_from_slice(header);
+        let (parts, tag) = (Parts::new(parts)?, self.tag());
+        let fill = |room: &mut [u8]| tag.write(room).copy_from_slice(header);
+        self.hub.answer(TAG + header.len(), Some(parts), fill).await?;
         self.id = None;
-        slot.commit_descriptor();
         Ok(())
     }
 

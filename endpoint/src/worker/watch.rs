@@ -84,6 +84,11 @@ impl Watch {
             .map_err(Error::os("epoll_ctl"))
     }
 
+    /// Stops watching, if it had begun.
+    pub(crate) fn disarm(&self, descriptor: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.mailbox.poller.descriptor, descriptor);
+    }
+
     /// Whether the descriptor is worth a system call.
     pub(crate) fn take_signal(&self) -> bool {
         self.watcher.signalled.swap(false, Ordering::Relaxed)
