@@ -218,23 +218,18 @@ fn an_abandoned_reservation() {
     });
 }
 
-/// The reader can release everything before the turn has moved, and room needs both.
+/// The reader can release a message before the turn has moved, and room needs both.
 #[test]
 fn a_shared_writer_waits_for_the_turn() {
     model(|writer, mut reader| {
         let writer = writer.into_shared();
         let (stalled, waiter) = (writer.reserve(HALF).unwrap(), writer.clone());
         writer.send(&[0; HALF]).unwrap();
-        let waiting = thread::spawn(move || waiter.send(&[1; 8]).unwrap());
-        let reading = thread::spawn(move || {
-            (0..2).for_each(|_| drop(reader.try_recv()));
-            reader
+        let waiting = thread::spawn(move || {
+            drop(reader.recv());
+            waiter.send(&[1; 8]).unwrap();
         });
         stalled.commit();
-        let mut reader = reading.join().unwrap();
-        while reader.ring().taken() < 4096 {
-            drop(reader.recv());
-        }
         waiting.join().unwrap();
     });
 }

@@ -162,6 +162,11 @@ fn a_big_transfer_starves_nothing(wire: Wire) {
     });
     let (other_peer, mut other_sender, mut other_receiver) = wire.pair(small_rings, echo);
     let mut transfer = next_transfer(&mut receiver);
+    // A transfer that waits its turn does not block the ring.
+    for _ in 0..10 {
+        sender.send(&[0; 20_000]).unwrap();
+        assert_eq!(receiver.recv().unwrap().len(), 20_000);
+    }
     let mut round_trips = 0;
     while transfer.remaining() > 0 {
         let mut fetch = transfer.read_into(empty_buffer(64 << 20)).wait(Wait::Never);

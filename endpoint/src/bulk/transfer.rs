@@ -1,17 +1,18 @@
 //! The receiving end of a large transfer.
 
 use ringwire_mr::Buffer;
-use ringwire_ring::{Fault, Held, Message, RecvError};
+use ringwire_ring::{Fault, Message, RecvError};
 
 use super::desk::Aim;
 use super::remote::append;
 use super::{Command, Operation, Remote};
 
-/// A message whose header is in the ring and whose parts are still with the sender. Fetch them
-/// into buffers of your choosing; dropping it passes over what has not been asked for.
+/// A message whose parts are still with the sender. Fetch them into buffers of your choosing;
+/// dropping it passes over what has not been asked for. It keeps nothing in the ring, so messages
+/// flow for as long as that takes.
 #[derive(Debug)]
 pub struct Transfer {
-    descriptor: Option<Held>,
+    header: Vec<u8>,
     position: u64,
     len: u64,
     asked: u64,
@@ -22,7 +23,7 @@ pub struct Transfer {
 
 impl Transfer {
     pub(crate) fn new(descriptor: Message<'_>, remote: &Remote) -> Result<Self, RecvError> {
-        let Some(&len) = descriptor.first_chunk() else {
+        let Some((&len, header)) = descriptor.split_first_chunk() else {
             // Unreleased, it fails every later call too.
             std::mem::forget(descriptor);
             return Err(Fault::Corrupt.into());
@@ -30,7 +31,7 @@ impl Transfer {
         remote.desk().submit([Command::OpenTransfer(descriptor.position())]);
         Ok(Self {
             position: descriptor.position(),
-            descriptor: Some(descriptor.hold()),
+            header: header.to_vec(),
             len: u64::from_le_bytes(len),
             asked: 0,
             open: true,
@@ -47,14 +48,11 @@ impl Transfer {
 
     /// The header.
     pub fn header(&self) -> &[u8] {
-        self.descriptor.as_ref().map_or(&[], |descriptor| &descriptor[8..])
+        &self.header
     }
 
-    /// Takes the header out of the ring, and out of the transfer.
-    pub(crate) fn detach_header(&mut self) -> Vec<u8> {
-        let header = self.header().to_vec();
-        self.descriptor = None;
-        header
+    pub(crate) fn take_header(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.header)
     }
 
     /// How many of the parts' bytes have not been asked for yet.

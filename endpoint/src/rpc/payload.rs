@@ -27,7 +27,7 @@ impl Payload {
 
     pub(super) fn with_transfer(mut transfer: Transfer) -> Self {
         Self {
-            bytes: Bytes::Copied(transfer.detach_header().into()),
+            bytes: Bytes::Copied(transfer.take_header().into()),
             transfer: Some(Box::new(transfer)),
         }
     }
