@@ -52,3 +52,7 @@ pub mod ring {
 pub mod mr {
     pub use ringwire_mr::{Arena, Memory, Mirror};
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -3,7 +3,6 @@
 //! Whoever waits for anything also reads the ring, for everyone; once all of them sleep, the ring's
 //! wake-up does. So a side that is blocked never stops the peer's sending.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -12,99 +11,21 @@ use std::time::{Duration, Instant};
 
 use ringwire_ring::{Fault, RecvError, SendError, SharedSlot, Wait};
 use ringwire_sync::{block_on, is_spinning};
-use slab::Slab;
 
+use super::state::{Answer, OVERHEAD, Pending, Stage, State};
+use super::tag::{Kind, TAG, Tag};
 use super::{Payload, RpcError};
 use crate::outlet::Parts;
-use crate::{Channel, Received, Receiver, SharedSender};
+use crate::{Channel, Received, SharedSender};
 
-/// Every message starts with its kind and its call's number, four bytes each.
-pub(super) const TAG: usize = 8;
 /// How many bytes of requests can be unanswered, at least.
 const WINDOW_MIN: usize = 16 << 20;
-/// What a request counts for beside its bytes.
-const OVERHEAD: usize = 128;
 /// How many messages one reader sorts before it sees to its own affairs.
 const BATCH: usize = 256;
 /// How far back a waiter looks for itself, as after a wait that timed out.
 const RECENT_WAITERS: usize = 256;
 /// Deadlines are not told apart more finely than this.
 const ALARM_GAP: Duration = Duration::from_millis(1);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    Request = 1,
-    Reply,
-    Unanswered,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Tag {
-    pub(super) kind: Kind,
-    pub(super) id: u32,
-}
-
-impl Tag {
-    /// Returns the room after it.
-    #[inline]
-    pub(super) fn write(self, message: &mut [u8]) -> &mut [u8] {
-        let (tag, rest) = message.split_at_mut(TAG);
-        tag.copy_from_slice(&(u64::from(self.id) << 32 | self.kind as u64).to_le_bytes());
-        rest
-    }
-
-    fn read(message: &[u8]) -> Option<Self> {
-        let bits = u64::from_le_bytes(*message.first_chunk()?);
-        let kind = [Kind::Request, Kind::Reply, Kind::Unanswered]
-            .into_iter()
-            .find(|&it| it as u32 == bits as u32)?;
-        Some(Self { kind, id: (bits >> 32) as u32 })
-    }
-}
-
-/// A call keeps its number until the peer has answered, so a late reply is never another's.
-#[derive(Debug)]
-struct Pending {
-    cost: usize,
-    stage: Stage,
-}
-
-#[derive(Debug)]
-enum Stage {
-    Waiting(Option<(Waker, Instant)>),
-    Answered(Result<Payload, RpcError>),
-    Abandoned,
-}
-
-struct Answer {
-    /// It starts with the tag.
-    bytes: Vec<u8>,
-    parts: Option<Parts>,
-}
-
-struct State {
-    receiver: Receiver,
-    /// Why nothing more will come.
-    end: Option<RpcError>,
-    calls: Slab<Pending>,
-    requests: VecDeque<(u32, Payload)>,
-    /// The costs of our unanswered calls, and of the peer's requests that no one has taken.
-    calling: usize,
-    queued: usize,
-    /// What is in the ring and may not have been taken: its position, and its call if it is a reply.
-    in_ring: VecDeque<(u64, Option<u32>)>,
-    /// How many of the oldest `requests` have been copied out of the ring.
-    copied_requests: usize,
-    /// Answers that could not wait for room. No request is handed out until they have gone.
-    backlog: VecDeque<Answer>,
-    /// Those who wait for a request, for the window or for room.
-    others: Vec<(Waker, Option<Instant>)>,
-    sleeping_calls: usize,
-    is_armed: bool,
-    alarm: Option<Instant>,
-    /// To be woken once the lock has been released.
-    wake: Vec<Waker>,
-}
 
 pub(super) struct Hub {
     pub(super) sender: SharedSender,
@@ -494,76 +415,4 @@ fn unlock(mut state: MutexGuard<'_, State>) {
     let wake = std::mem::take(&mut state.wake);
     drop(state);
     wake.into_iter().for_each(Waker::wake);
-}
-
-impl State {
-    /// Returns the stage that the call was in.
-    fn set_stage(&mut self, id: u32, stage: Stage) -> Stage {
-        let sleeps = |stage: &Stage| usize::from(matches!(stage, Stage::Waiting(Some(_))));
-        self.sleeping_calls += sleeps(&stage);
-        let before = std::mem::replace(&mut self.calls[id as usize].stage, stage);
-        self.sleeping_calls -= sleeps(&before);
-        before
-    }
-
-    fn wake_calls(&mut self, is_due: impl Fn(Instant) -> bool) {
-        for (_, call) in &mut self.calls {
-            if let Stage::Waiting(sleeper) = &mut call.stage
-                && let Some((waker, _)) = sleeper.take_if(|(_, deadline)| is_due(*deadline))
-            {
-                self.sleeping_calls -= 1;
-                self.wake.push(waker);
-            }
-        }
-    }
-
-    /// Returns `None` if the peer should not have sent it.
-    fn file(&mut self, payload: Payload, window: usize) -> Option<()> {
-        let Tag { kind, id } = Tag::read(payload.tagged())?;
-        self.in_ring
-            .extend(payload.position().map(|end| (end, (kind != Kind::Request).then_some(id))));
-        if kind == Kind::Request {
-            self.queued += payload.len() + OVERHEAD;
-            self.requests.push_back((id, payload));
-            return (self.queued <= window).then_some(());
-        }
-        let call =
-            self.calls.get(id as usize).filter(|call| !matches!(call.stage, Stage::Answered(_)))?;
-        self.calling -= call.cost;
-        let outcome = if kind == Kind::Reply { Ok(payload) } else { Err(RpcError::Unanswered) };
-        match self.set_stage(id, Stage::Answered(outcome)) {
-            Stage::Waiting(sleeper) => self.wake.extend(sleeper.map(|(waker, _)| waker)),
-            _ => drop(self.calls.remove(id as usize)),
-        }
-        Some(())
-    }
-
-    /// The ring has room for any message as long as what is kept in it spans no more than one of
-    /// the largest, `len_max`. So whatever reaches further back than that is copied out.
-    fn copy_out_stragglers(&mut self, len_max: u64) {
-        let Some(&(newest, _)) = self.in_ring.back() else { return };
-        let newest = newest.max(self.receiver.ring().taken());
-        while let Some(&(end, call)) = self.in_ring.front() {
-            let payload = match call {
-                None => self
-                    .requests
-                    .iter_mut()
-                    .skip(self.copied_requests)
-                    .find(|it| it.1.position().is_some())
-                    .map(|it| &mut it.1),
-                Some(id) => match self.calls.get_mut(id as usize) {
-                    Some(Pending { stage: Stage::Answered(Ok(reply)), .. }) => Some(reply),
-                    _ => None,
-                },
-            };
-            if let Some(payload) = payload.filter(|payload| payload.position() == Some(end)) {
-                if newest - end + payload.tagged().len() as u64 + 8 <= len_max {
-                    break;
-                }
-                payload.leave_ring();
-                self.copied_requests += usize::from(call.is_none());
-            }
-            self.in_ring.pop_front();
-        }
-    }
 }

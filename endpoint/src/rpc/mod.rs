@@ -2,6 +2,8 @@
 
 mod hub;
 mod payload;
+mod state;
+mod tag;
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -13,8 +15,9 @@ use ringwire_mr::Frozen;
 use ringwire_ring::{Fault, SendError};
 use ringwire_sync::{Interrupted, Wait, block_on};
 
-use self::hub::{Handle, Hub, Kind, TAG, Tag};
+use self::hub::{Handle, Hub};
 pub use self::payload::Payload;
+use self::tag::{Kind, TAG, Tag};
 use crate::outlet::Parts;
 use crate::{Channel, Remote};
 

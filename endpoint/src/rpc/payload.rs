@@ -2,7 +2,7 @@ use std::ops::Deref;
 
 use ringwire_ring::Held;
 
-use super::hub::TAG;
+use super::tag::TAG;
 use crate::Transfer;
 
 /// The bytes of a request or reply. While it is in the ring, the channel cannot get more than a
