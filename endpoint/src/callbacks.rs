@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use ringwire_ring::{Fault, Messages, RecvError, Side, Wait};
-use ringwire_sync::{Mutex, lock};
+use ringwire_sync::{Mutex, lock, thread_driver};
 
 use crate::worker::block_on;
 use crate::{Channel, Error, Received, Receiver, Remote, Sender, Transfer};
@@ -34,7 +34,7 @@ impl<C> CallbackContext<C> {
     }
 
     /// Reads or changes the value, under a lock that its callback also takes. So `action` must not
-    /// send, receive or poll, and the callback must use the reference that it is given.
+    /// send, receive, poll or serve, and the callback must use the reference that it is given.
     pub fn with<T>(&self, action: impl FnOnce(&mut C) -> T) -> T {
         action(&mut lock(&self.0))
     }
@@ -165,19 +165,19 @@ impl Served {
         &self,
         action: impl FnOnce(&mut Sender) -> T + Send + 'static,
     ) -> Result<Option<T>, Error> {
-        // A call from a callback fails, and its action must then not run later.
-        let waiting = Arc::new(());
-        let caller = Arc::downgrade(&waiting);
-        let run = self.remote().endpoint().call_link(move |link| {
-            caller.upgrade()?;
-            Some(action(&mut link?.attendant.as_mut()?.sender))
-        });
+        // From a callback this fails, and must do so before the action is on its way.
+        if thread_driver().is_some_and(|driver| driver.drive().is_err()) {
+            return Err(Error::WouldDeadlock);
+        }
+        let endpoint = self.remote().endpoint();
+        let run = endpoint.call_link(|link| Some(action(&mut link?.attendant.as_mut()?.sender)));
         block_on(Wait::Forever, run)
     }
 }
 
 impl Channel {
-    /// Hands the channel to its worker, which calls `callbacks` from now on.
+    /// Hands the channel to its worker, which calls `callbacks` from now on. If the worker has
+    /// stopped, they hear of that here.
     pub fn serve(self, callbacks: Callbacks) -> Served {
         let (remote, kept, (sender, receiver)) =
             (self.remote().clone(), Arc::new(()), self.split());

@@ -71,13 +71,13 @@ impl Listener {
         &mut self.config
     }
 
-    /// Waits for a client and accepts it. A client that goes away meanwhile is passed over.
+    /// Waits for a client and accepts it. A client that goes away or stalls meanwhile is passed over.
     pub fn accept(&self) -> Result<(Sender, Receiver), Error> {
         block_on(Wait::Forever, self.accept_async())
     }
 
     /// Like [`accept`](Self::accept), as a future that is safe to cancel: the next call takes up a
-    /// handshake that this one had begun.
+    /// handshake that this one had begun, if it comes within the connect timeout.
     pub async fn accept_async(&self) -> Result<(Sender, Receiver), Error> {
         let mut accepting = Accepting { listener: self, handshake: None };
         poll_fn(|context| accepting.poll(context)).await.map(Channel::split)
@@ -153,7 +153,7 @@ impl Accepting<'_> {
                 None => ready!(self.poll_client(context.waker()))?,
             };
             match handshake.as_mut().poll(context) {
-                Poll::Ready(Err(Error::Unreachable { .. })) => {}
+                Poll::Ready(Err(Error::Unreachable { .. } | Error::TimedOut)) => {}
                 Poll::Pending => {
                     self.handshake = Some(handshake);
                     return Poll::Pending;

@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 
 use ringwire_mr::Frozen;
 use ringwire_ring::{Ring, SendError, Side};
-use ringwire_sync::{Ordering, Wait, block_on};
+use ringwire_sync::{Ordering, Wait, block_on, lock};
 
 use crate::Remote;
 use crate::bulk::{Command, Loan};
@@ -56,7 +56,7 @@ impl Outlet {
     ) -> &'a mut [u8] {
         let (prefix, header) = descriptor.split_at_mut(Parts::PREFIX);
         prefix.copy_from_slice(&parts.len.to_le_bytes());
-        self.receipts.offered.fetch_add(1, Ordering::Relaxed);
+        lock(&self.receipts.offered).insert(position);
         self.remote.desk().submit([Command::Offer { position, loans: parts.loans }]);
         header
     }
@@ -72,6 +72,9 @@ impl Outlet {
     }
 
     pub(crate) async fn released(&self, position: u64) -> Result<(), SendError> {
+        let is_fetched =
+            || lock(&self.receipts.offered).range(..=position).next().is_none().then_some(());
+        poll_fn(|context| self.ring.poll_as_producer(context.waker(), is_fetched)).await?;
         if !self.is_shared {
             return self.reached(&self.receipts.release, position).await;
         }
@@ -115,7 +118,7 @@ impl Outlet {
                 },
             };
             // A receiver that has gone may have left transfers to be fetched.
-            let fetched = self.receipts.offered.load(Ordering::Acquire) == 0;
+            let fetched = lock(&self.receipts.offered).is_empty();
             (delivered && fetched).then_some(Ok(())).or(fault.map(|fault| Err(fault.into())))
         };
         self.ring.poll(Side::Producer, waker, outcome)

@@ -162,7 +162,8 @@ impl Sender {
         wait_for(wait, self.outlet.delivered(position.min(self.committed())))
     }
 
-    /// Waits until the peer has dropped the messages up to `position`.
+    /// Waits until the peer has dropped the messages up to `position`, and has fetched or passed
+    /// over the transfers among them.
     pub fn wait_released(&self, position: u64, wait: Wait) -> Result<(), SendError> {
         wait_for(wait, self.outlet.released(position.min(self.committed())))
     }

@@ -95,7 +95,8 @@ impl SharedSender {
         self.outlet.delivered(position.min(self.writer.reserved())).await
     }
 
-    /// Waits until the peer has dropped the messages up to `position`.
+    /// Waits until the peer has dropped the messages up to `position`, and has fetched or passed
+    /// over the transfers among them.
     pub fn wait_released(&self, position: u64, wait: Wait) -> Result<(), SendError> {
         wait_for(wait, self.outlet.released(position.min(self.writer.reserved())))
     }

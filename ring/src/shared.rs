@@ -8,7 +8,7 @@
 
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
 use ringwire_sync::{
@@ -53,6 +53,7 @@ struct Shared {
     finished: Marks,
     len_max: usize,
     stride: u64,
+    fault: OnceLock<Fault>,
     /// Ends the stream when the last clone drops.
     producer: Producer,
 }
@@ -79,6 +80,7 @@ impl SharedWriter {
             finished,
             len_max,
             stride: stride.next_power_of_two() as u64,
+            fault: OnceLock::new(),
             producer,
         }))
     }
@@ -151,6 +153,11 @@ impl SharedWriter {
         Ok(slot.commit())
     }
 
+    /// Has the stream end with `fault`, when the last clone drops.
+    pub fn end_with(&self, fault: Fault) {
+        let _ = self.0.fault.set(fault);
+    }
+
     /// Ends the stream if this is the last clone, and says whether it was.
     pub fn finish(self, ending: Result<(), Fault>) -> bool {
         Arc::into_inner(self.0).map(|mut shared| shared.end(ending)).is_some()
@@ -170,6 +177,7 @@ impl Shared {
     fn end(&mut self, ending: Result<(), Fault>) {
         let Claims { reserved, turn, .. } = &self.claims.0;
         let is_whole = turn.load(Ordering::Relaxed) == reserved.load(Ordering::Relaxed);
+        let ending = self.fault.get().map_or(ending, |&fault| Err(fault));
         self.producer.finish(if is_whole { ending } else { Err(Fault::Aborted) });
     }
 

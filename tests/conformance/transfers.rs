@@ -16,6 +16,7 @@ crate::cases![
     a_transfer_is_never_lost_by_the_wrong_call,
     close_and_exit_wait_for_the_fetch,
     passed_over_and_unreceived_parts_go_back_to_the_pool,
+    a_transfer_is_released_once_it_is_fetched,
     a_big_transfer_starves_nothing,
     the_steady_state_registers_nothing,
     a_killed_sender_fails_the_fetch if Wire::has_processes,
@@ -149,6 +150,24 @@ fn passed_over_and_unreceived_parts_go_back_to_the_pool(wire: Wire) {
         pool.take(1 << 20, Wait::Forever).unwrap()
     });
     assert_eq!(pool.usage().in_operations, 0);
+    peer.say("done");
+    peer.finish();
+}
+
+fn a_transfer_is_released_once_it_is_fetched(wire: Wire) {
+    let (mut peer, mut sender, _receiver) =
+        wire.pair(small_rings, |host, _sender, mut receiver| {
+            let mut transfer = next_transfer(&mut receiver);
+            host.hear();
+            transfer.read_into(empty_buffer(100_000)).wait(Wait::Forever).unwrap();
+            host.hear();
+        });
+    let part = buffer_of(&payload(0, 100_000)).freeze();
+    let position = sender.send_buffers(&[], &[part], Wait::Forever).unwrap();
+    let early = sender.wait_released(position, Wait::Until(after_millis(50)));
+    assert_eq!(early, Err(ringwire::SendError::TimedOut));
+    peer.say("fetch");
+    sender.wait_released(position, Wait::Forever).unwrap();
     peer.say("done");
     peer.finish();
 }

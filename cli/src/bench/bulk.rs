@@ -87,7 +87,7 @@ pub(super) struct Transfers<'a> {
     idle: Vec<Buffer>,
     /// Each with the position by which the peer will have fetched it.
     sent: VecDeque<(u64, Frozen)>,
-    fetching: VecDeque<(Operation<Buffer>, ringwire::Transfer)>,
+    fetching: VecDeque<Operation<Buffer>>,
 }
 
 impl<'a> Transfers<'a> {
@@ -128,7 +128,7 @@ impl Duplex for Transfers<'_> {
 
     #[inline(always)]
     fn recv<T>(&mut self, _: usize, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        loop {
+        while self.fetching.len() < self.depth {
             let mut transfer = match self.ends.1.recv_any(if self.fetching.is_empty() {
                 Wait::Forever
             } else {
@@ -141,9 +141,9 @@ impl Duplex for Transfers<'_> {
             };
             let mut buffer = self.buffer()?;
             buffer.clear();
-            self.fetching.push_back((transfer.read_into(buffer), transfer));
+            self.fetching.push_back(transfer.read_into(buffer));
         }
-        let (operation, _transfer) = self.fetching.pop_front().expect("the loop ends with one");
+        let operation = self.fetching.pop_front().expect("the loop ends with one");
         let buffer = operation.wait(Wait::Forever)?;
         let outcome = read(&buffer);
         self.idle.push(buffer);

@@ -70,7 +70,7 @@ pub(crate) struct Exchange {
     revoking: VecDeque<(Instant, Weak<Loan>)>,
     offers: BTreeMap<u64, Offered>,
     /// Offers that the peer has done with, since this was last taken.
-    pub(crate) settled: u64,
+    pub(crate) settled: Vec<u64>,
 
     notices: VecDeque<Item>,
     /// Kept apart, to bound what a peer can make us queue.
@@ -113,7 +113,7 @@ impl Exchange {
             grants: HashMap::new(),
             revoking: VecDeque::new(),
             offers: BTreeMap::new(),
-            settled: 0,
+            settled: Vec::new(),
             notices: VecDeque::new(),
             answers: VecDeque::new(),
             serving: VecDeque::new(),
@@ -353,7 +353,7 @@ impl Exchange {
                 Kind::Propose => self.pull(item),
                 Kind::Outcome => self.hear_outcome(item)?,
                 Kind::Release => {
-                    self.settled += u64::from(self.offers.remove(&item.target).is_some())
+                    self.settled.extend(self.offers.remove(&item.target).map(|_| item.target))
                 }
                 _ => self.answers.extend(self.one_sided.hear(item)?),
             }

@@ -57,8 +57,11 @@ impl Drop for Handle {
     fn drop(&mut self) {
         let sent = |state: &mut State| state.backlog.is_empty().then_some(());
         let linger = Wait::timeout(self.sender.endpoint().config().linger);
-        // The calls whose answers stay behind fail as the channel ends.
-        let _ = block_on(linger, poll_fn(|context| self.poll_other(context.waker(), None, sent)));
+        if block_on(linger, poll_fn(|context| self.poll_other(context.waker(), None, sent)))
+            .is_err()
+        {
+            self.sender.writer.end_with(Fault::LingerExpired);
+        }
     }
 }
 
@@ -296,11 +299,7 @@ impl Hub {
         parts: Option<Parts>,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), RpcError> {
-        let blocks_peer = |state: &mut State| {
-            let ring = state.receiver.ring();
-            let kept = ring.taken().saturating_sub(ring.protect_start());
-            (kept > self.sender.message_size_max() as u64).then_some(None)
-        };
+        let blocks_peer = |state: &mut State| self.blocks_peer(state).then_some(None);
         let size = size_with(len, &parts);
         let room =
             poll_fn(|context| match self.sender.writer.poll_reserve(size, context.waker()) {
@@ -318,6 +317,12 @@ impl Hub {
         Ok(())
     }
 
+    /// Whether what the application holds may leave the peer no room.
+    fn blocks_peer(&self, state: &State) -> bool {
+        let ring = state.receiver.ring();
+        ring.taken().saturating_sub(ring.protect_start()) > self.sender.message_size_max() as u64
+    }
+
     #[inline]
     fn commit(&self, mut slot: SharedSlot<'_>, parts: Option<Parts>, fill: impl FnOnce(&mut [u8])) {
         if let Some(parts) = parts {
@@ -332,7 +337,9 @@ impl Hub {
     #[inline]
     pub(super) fn poll_request(&self, waker: &Waker) -> Poll<Result<(u32, Payload), RpcError>> {
         self.poll_other(waker, None, |state| {
-            let (id, request) = state.backlog.is_empty().then(|| state.requests.pop_front())??;
+            let may_serve =
+                state.backlog.is_empty() || state.end.is_some() || self.blocks_peer(state);
+            let (id, request) = may_serve.then(|| state.requests.pop_front())??;
             state.queued -= request.len() + OVERHEAD;
             state.copied_requests = state.copied_requests.saturating_sub(1);
             Some((id, request))

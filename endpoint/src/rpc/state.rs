@@ -47,7 +47,7 @@ pub(super) struct State {
     pub(super) in_ring: VecDeque<(u64, Option<u32>)>,
     /// How many of the oldest `requests` have been copied out of the ring.
     pub(super) copied_requests: usize,
-    /// Answers that could not wait for room. No request is handed out until they have gone.
+    /// Answers that could not wait for room. Requests wait for them, unless that could deadlock.
     pub(super) backlog: VecDeque<Answer>,
     /// Those who wait for a request, for the window or for room.
     pub(super) others: Vec<(Waker, Option<Instant>)>,
@@ -87,7 +87,7 @@ impl State {
         if kind == Kind::Request {
             self.queued += payload.len() + OVERHEAD;
             self.requests.push_back((id, payload));
-            return (self.queued <= window).then_some(());
+            return (self.queued + self.backlog.len() * OVERHEAD <= window).then_some(());
         }
         let call =
             self.calls.get(id as usize).filter(|call| !matches!(call.stage, Stage::Answered(_)))?;

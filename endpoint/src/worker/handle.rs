@@ -114,7 +114,8 @@ impl WorkerHandle {
                 Poll::Ready(Err(Error::TimedOut))
             }
             (Poll::Pending, Some(deadline))
-                if !told.as_ref().is_some_and(|it| it.will_wake(context.waker())) =>
+                if !ringwire_sync::is_spinning(context.waker())
+                    && !told.as_ref().is_some_and(|it| it.will_wake(context.waker())) =>
             {
                 self.wake_at(deadline, told.insert(context.waker().clone()).clone());
                 Poll::Pending

@@ -1,6 +1,8 @@
 //! What a sender and its worker tell each other beside the ring.
 
-use ringwire_sync::{AtomicBool, AtomicU64};
+use std::collections::BTreeSet;
+
+use ringwire_sync::{AtomicBool, AtomicU64, Mutex};
 
 /// Each side stores with Release and then notifies the other through the outbound ring; the other
 /// loads with Acquire.
@@ -11,8 +13,8 @@ pub(crate) struct Receipts {
     /// How far the receiver had read when it was dropped.
     pub(crate) read: AtomicU64,
     pub(crate) end_delivered: AtomicBool,
-    /// Transfers that the peer has not done with.
-    pub(crate) offered: AtomicU64,
+    /// The positions of transfers that the peer has not done with.
+    pub(crate) offered: Mutex<BTreeSet<u64>>,
     pub(crate) sender_dropped: AtomicBool,
 }
 

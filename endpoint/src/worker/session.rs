@@ -191,8 +191,10 @@ impl Session {
 
     fn settle_offers(&mut self) {
         let settled = std::mem::take(&mut self.exchange().settled);
-        if settled > 0 {
-            self.terms.receipts.offered.fetch_sub(settled, Ordering::Release);
+        if !settled.is_empty() {
+            for position in settled {
+                ringwire_sync::lock(&self.terms.receipts.offered).remove(&position);
+            }
             self.outbound.notify(Side::Producer);
         }
     }
