@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use ringwire_mr::Buffer;
 use ringwire_ring::{Held, Message, Reader, RecvBatch, RecvError, Ring, Wait};
+use ringwire_sync::{Backoff, is_spinning, spinning_waker};
 
 use crate::bell::Bell;
 use crate::{ActiveEndpoint, Error, OperationError, Remote, Transfer};
@@ -22,6 +23,9 @@ pub struct Receiver {
     reader: Reader,
     remote: Remote,
     bell: Option<Arc<Bell>>,
+    is_shared: bool,
+    /// While a task that has lately had a message stays awake for the next.
+    awake: Option<Backoff>,
 }
 
 /// Whatever came next.
@@ -56,7 +60,8 @@ pub enum RecvIntoError {
 
 impl Receiver {
     pub(crate) fn new(reader: Reader, remote: Remote) -> Self {
-        Self { reader, remote, bell: None }
+        let is_shared = remote.endpoint().peer_address().is_shared();
+        Self { reader, remote, bell: None, is_shared, awake: None }
     }
 
     pub(crate) fn ring(&self) -> &Ring {
@@ -104,13 +109,31 @@ impl Receiver {
     /// Like [`recv`](Self::recv), as a future that is safe to cancel.
     #[inline]
     pub async fn recv_async(&mut self) -> Result<Message<'_>, RecvError> {
-        self.reader.recv_async().await
+        self.ready().await;
+        self.try_recv()
     }
 
     /// Resolves when the next call to receive, of any kind, will return at once.
     #[inline]
     pub async fn ready(&mut self) {
-        poll_fn(|context| self.poll_ready(context.waker())).await;
+        poll_fn(|context| self.poll_as_task(context.waker())).await;
+    }
+
+    /// On a shared ring a wake-up goes through a socket and a worker, and takes a hundred times as
+    /// long as a message. So for a while the task only yields to its executor.
+    #[inline]
+    pub(crate) fn poll_as_task(&mut self, waker: &Waker) -> Poll<()> {
+        if self.is_shared && !is_spinning(waker) {
+            if self.poll_ready(spinning_waker()).is_ready() {
+                self.awake = Some(Backoff::new(Backoff::PATIENCE));
+                return Poll::Ready(());
+            } else if self.awake.as_mut().is_some_and(Backoff::snooze) {
+                waker.wake_by_ref();
+                return Poll::Pending;
+            }
+            self.awake = None;
+        }
+        self.poll_ready(waker)
     }
 
     /// Whether receiving would return at once, with a message or an error. If not, `waker` is woken
@@ -200,7 +223,7 @@ impl ByteReader {
     /// Whether reading would return at once. If not, `waker` is woken when it is worth asking again.
     pub fn poll_bytes(&mut self, waker: &Waker) -> Poll<()> {
         while self.current.is_none() {
-            ready!(self.receiver.poll_ready(waker));
+            ready!(self.receiver.poll_as_task(waker));
             let Ok(message) = self.receiver.try_recv() else { break };
             self.current = (!message.is_empty()).then(|| (message.hold(), 0));
         }

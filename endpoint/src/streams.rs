@@ -17,7 +17,7 @@ impl Stream for Receiver {
     type Item = Result<Held, RecvError>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        ready!(self.poll_ready(context.waker()));
+        ready!(self.poll_as_task(context.waker()));
         Poll::Ready(match self.try_recv() {
             Err(RecvError::Ended) => None,
             message => Some(message.map(ringwire_ring::Message::hold)),

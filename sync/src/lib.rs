@@ -8,6 +8,7 @@ mod wakers;
 pub use backoff::Backoff;
 pub use seam::*;
 pub use wait::{
-    Driver, Interrupted, Wait, block_on, is_spinning, set_thread_driver, thread_driver,
+    Driver, Interrupted, Wait, block_on, is_spinning, set_thread_driver, spinning_waker,
+    thread_driver,
 };
 pub use wakers::Wakers;

@@ -98,6 +98,12 @@ impl Wake for Spinning {
 
 static SPINNING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Spinning).into());
 
+/// The waker of a caller that will poll again unprompted.
+#[inline]
+pub fn spinning_waker() -> &'static Waker {
+    &SPINNING
+}
+
 /// Whether `waker` is that of a [`block_on`] that will poll again unprompted, so that a future can
 /// spare itself the cost of arranging a wake-up.
 #[inline]

@@ -17,6 +17,7 @@ crate::cases![
     close_and_exit_wait_for_the_fetch,
     passed_over_and_unreceived_parts_go_back_to_the_pool,
     a_transfer_is_released_once_it_is_fetched,
+    a_transfer_outlives_both_halves,
     a_big_transfer_starves_nothing,
     the_steady_state_registers_nothing,
     a_killed_sender_fails_the_fetch if Wire::has_processes,
@@ -169,6 +170,20 @@ fn a_transfer_is_released_once_it_is_fetched(wire: Wire) {
     peer.say("fetch");
     sender.wait_released(position, Wait::Forever).unwrap();
     peer.say("done");
+    peer.finish();
+}
+
+fn a_transfer_outlives_both_halves(wire: Wire) {
+    let (peer, mut sender, _receiver) = wire.pair(small_rings, |_, sender, mut receiver| {
+        let mut transfer = next_transfer(&mut receiver);
+        drop((sender, receiver));
+        sleep_millis(50);
+        let fetch = transfer.read_into(empty_buffer(3 << 20));
+        drop(transfer);
+        assert!(*fetch.wait(Wait::Forever).unwrap() == payload(0, 3 << 20));
+    });
+    sender.send_buffers(&[], &[buffer_of(&payload(0, 3 << 20)).freeze()], Wait::Forever).unwrap();
+    sender.close().unwrap();
     peer.finish();
 }
 
