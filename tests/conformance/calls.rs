@@ -138,7 +138,7 @@ fn both_sides_reply_while_they_hold_the_request(wire: Wire) {
     fn play(rpc: &Rpc) {
         let request = |serial| payload(serial, 10_000);
         let first = rpc.call(&request(0), later()).unwrap();
-        let (mut held, mut responder) = rpc.next_request(Wait::Forever).unwrap();
+        let (held, responder) = rpc.next_request(Wait::Forever).unwrap();
         thread::scope(|scope| {
             scope.spawn(|| {
                 let calls: Vec<_> =
@@ -149,12 +149,11 @@ fn both_sides_reply_while_they_hold_the_request(wire: Wire) {
             });
             sleep_millis(100);
             responder.reply(&held).unwrap();
+            drop(held);
             for _ in 1..50 {
-                // The old request is held until the new one has come.
-                (held, responder) = rpc.next_request(Wait::Forever).unwrap();
+                let (held, responder) = rpc.next_request(Wait::Forever).unwrap();
                 responder.reply(&held).unwrap();
             }
-            drop(held);
         });
     }
     let (peer, rpc) = connect(wire, |host| play(&Rpc::new(accept_one(host))));

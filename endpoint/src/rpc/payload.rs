@@ -6,7 +6,7 @@ use super::tag::TAG;
 use crate::Transfer;
 
 /// The bytes of a request or reply. While it is in the ring, the channel cannot get more than a
-/// lap ahead of it, so copy what is to be kept for long.
+/// lap ahead of it, so drop or copy it before waiting for another.
 #[derive(Debug)]
 pub struct Payload {
     /// Either way they start with the tag.
