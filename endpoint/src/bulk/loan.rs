@@ -130,6 +130,8 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
+        // First, so that whoever gets the memory next finds it no longer counted.
+        self.tally = None;
         let (Some(mut lent), Some(responder)) = (self.lent.take(), self.responder.take()) else {
             return;
         };
@@ -139,7 +141,6 @@ impl Drop for Loan {
             // SAFETY: they fit, and an append succeeds only once every byte of it has been written.
             unsafe { buffer.set_len(buffer.len() + len) };
         }
-        self.tally = None;
         responder.answer((lent, self.outcome.get()));
     }
 }
