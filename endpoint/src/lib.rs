@@ -64,7 +64,7 @@ pub async fn connect_async(address: impl AsRef<str>) -> Result<(Sender, Receiver
         .split())
 }
 
-/// For statics, which loom's mutexes cannot be.
+/// For mutexes that loom does not model, such as statics.
 fn lock_std<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

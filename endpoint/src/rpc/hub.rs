@@ -5,7 +5,7 @@
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use super::state::{Answer, OVERHEAD, Pending, Stage, State};
 use super::tag::{Kind, TAG, Tag};
 use super::{Payload, RpcError};
 use crate::outlet::Parts;
-use crate::{Channel, Received, SharedSender};
+use crate::{Channel, Received, SharedSender, lock_std};
 
 /// How many bytes of requests can be unanswered, at least.
 const WINDOW_MIN: usize = 16 << 20;
@@ -109,14 +109,18 @@ impl Hub {
         })
     }
 
+    pub(super) fn payload_size_max(&self) -> usize {
+        self.sender.message_size_max() - TAG
+    }
+
     pub(super) fn check_size(&self, len: usize) -> Result<(), SendError> {
-        let limit = self.sender.message_size_max() - TAG;
+        let limit = self.payload_size_max();
         if len > limit { Err(SendError::TooLarge { len, limit }) } else { Ok(()) }
     }
 
     #[inline]
     fn with_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock_std(&self.state);
         let outcome = action(&mut state);
         unlock(state);
         self.answer_bell();
@@ -209,7 +213,7 @@ impl Hub {
         let progressed = sent || sorted > 0 || state.receiver.ring().taken() != taken;
         if progressed {
             state.copy_out_stragglers(self.sender.message_size_max() as u64);
-            state.wake.extend(state.others.drain(..).map(|(waker, _)| waker));
+            state.wake_others();
             if state.end.is_some() {
                 state.wake_calls(|_| true);
             }
@@ -373,7 +377,7 @@ impl Hub {
             Stage::Waiting(_) if sent => {}
             Stage::Waiting(_) => {
                 state.calling -= state.calls.remove(id as usize).cost;
-                state.wake.extend(state.others.drain(..).map(|(waker, _)| waker));
+                state.wake_others();
             }
             _ => drop(state.calls.remove(id as usize)),
         });
@@ -408,7 +412,7 @@ impl Hub {
             }
             state.backlog.pop_front();
         }
-        state.wake.extend(state.others.drain(..).map(|(waker, _)| waker));
+        state.wake_others();
         true
     }
 }

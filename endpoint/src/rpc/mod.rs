@@ -96,7 +96,7 @@ impl Rpc {
 
     /// The largest request or reply, not counting buffers.
     pub fn message_size_max(&self) -> usize {
-        self.0.sender.message_size_max() - TAG
+        self.0.payload_size_max()
     }
 
     /// Sends a copy of `request`. `deadline` covers waiting for room, and then for the reply.

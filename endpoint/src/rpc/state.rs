@@ -68,6 +68,10 @@ impl State {
         before
     }
 
+    pub(super) fn wake_others(&mut self) {
+        self.wake.extend(self.others.drain(..).map(|(waker, _)| waker));
+    }
+
     pub(super) fn wake_calls(&mut self, is_due: impl Fn(Instant) -> bool) {
         for (_, call) in &mut self.calls {
             if let Stage::Waiting(sleeper) = &mut call.stage
