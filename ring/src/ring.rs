@@ -75,6 +75,12 @@ impl Ring {
         (Producer::new(self.clone()), Consumer::new(self))
     }
 
+    /// Whether the other side is in a peer process.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.local.scope == Scope::Machine
+    }
+
     /// The size in bytes.
     #[inline]
     pub fn capacity(&self) -> usize {

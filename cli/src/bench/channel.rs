@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use ringwire::{
-    ActiveEndpoint, Address, Channel, Hints, Listener, Receiver, Request, Rpc, Sender, Wait, Worker,
+    ActiveEndpoint, Address, Channel, Hints, Listener, Receiver, Rpc, Sender, Wait, Worker, WorkerConfig,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -45,11 +45,11 @@ impl Duplex for Ends {
 pub enum Mode {
     /// Each process polls its own worker
     Poll,
-    /// Each process has the default worker thread, as with `ringwire::connect`
+    /// Each process has a worker thread, as with `ringwire::connect`
     Worker,
-    /// Callbacks on the default worker
+    /// Callbacks on a worker thread
     Callback,
-    /// Futures, with the default worker
+    /// Futures, with a worker thread
     Async,
 }
 
@@ -66,13 +66,15 @@ impl Style {
     /// One channel, with a polled worker.
     pub const PLAIN: Self = Self { mode: Mode::Poll, channels: 1 };
 
-    /// The worker that this thread must keep, and the hints that choose it.
-    fn worker(self) -> Result<(Option<Worker>, Hints)> {
+    /// The hints that choose its worker, given the one that this thread polls.
+    fn hints(self, polled: Option<&Worker>) -> Result<Hints> {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-        let worker = (self.mode == Mode::Poll).then(Worker::new).transpose()?;
-        let hints = Hints { worker: worker.as_ref().map(Worker::handle), ..Hints::default() };
-        Ok((worker, hints))
+        let worker = match polled.filter(|_| self.mode == Mode::Poll) {
+            Some(worker) => worker.handle(),
+            None => Worker::spawn(&WorkerConfig::default())?,
+        };
+        Ok(Hints { worker: Some(worker), ..Hints::default() })
     }
 }
 
@@ -99,7 +101,8 @@ fn pss_mib() -> Option<f64> {
 }
 
 pub(super) fn lead(address: &str, job: Job, style: Style, length: Length) -> Result<Measurement> {
-    let (_worker, hints) = style.worker()?;
+    let polled = (style.mode == Mode::Poll).then(Worker::new).transpose()?;
+    let hints = style.hints(polled.as_ref())?;
     let channel = ActiveEndpoint::new(address, &hints)?.connect(encode(job, style).as_bytes())?;
     let connect_idle = |_| {
         let mut endpoint = ActiveEndpoint::new(address, &hints)?;
@@ -138,35 +141,34 @@ pub struct ServeOptions {
 /// Runs `ringwire serve`.
 pub fn serve(options: &ServeOptions) -> Result<()> {
     pin(options.core.unwrap_or(harness::cores()[1]))?;
-    let listener = ringwire::listen(&options.url)?;
+    // No second thread: with one, libc and the kernel take locks that a rival's process is spared.
+    let polled = Worker::new()?;
+    let listener = Listener::bind(&options.url, &Style::PLAIN.hints(Some(&polled))?)?;
     announce(listener.address());
     if options.once {
         // Its parent connects at once, or has died.
-        return follow(&listener, Wait::timeout(PATIENCE));
+        return follow(&listener, &polled, Wait::timeout(PATIENCE));
     }
     loop {
-        if let Err(error) = follow(&listener, Wait::Forever) {
+        if let Err(error) = follow(&listener, &polled, Wait::Forever) {
             eprintln!("ringwire: {error:#}");
         }
     }
 }
 
-fn follow(listener: &Listener, wait: Wait) -> Result<()> {
+fn follow(listener: &Listener, polled: &Worker, wait: Wait) -> Result<()> {
     let request = listener.next_request(wait)?;
     let client = request.peer_address().clone();
     let Some((job, style)) = decode(request.private_data()) else {
         request.reject(b"this is `ringwire serve`, for benchmarks")?;
         anyhow::bail!("{client} did not ask for a benchmark");
     };
-    let (_worker, hints) = style.worker()?;
-    let accept = |request: Request| match &hints.worker {
-        Some(worker) => ActiveEndpoint::from_request(request, worker)?.accept(&[]),
-        None => request.accept(&[]),
-    };
+    let worker = style.hints(Some(polled))?.worker.context("the hints name a worker")?;
+    let accept = |request| ActiveEndpoint::from_request(request, &worker)?.accept(&[]);
     let (channel, rate) = (accept(request)?, Job { test: Test::Rate, ..job });
     let accept_idle = |_| accept(listener.next_request(Wait::timeout(PATIENCE))?);
     let _idle = (1..style.channels).map(accept_idle).collect::<Result<Vec<_>, _>>()?;
-    let served = match (job.test, style.mode) {
+    let run = move || match (job.test, style.mode) {
         (Test::Read | Test::Write, _) => bulk::grant(&mut channel.into(), job),
         (Test::Transfer, _) => {
             harness::follow(&mut Transfers::new(&mut channel.into(), job)?, rate)
@@ -176,6 +178,11 @@ fn follow(listener: &Listener, wait: Wait) -> Result<()> {
         (_, Mode::Callback) => callback::follow(channel, job),
         (_, Mode::Async) => harness::follow(&mut Tasks::new(channel.into()), job),
         _ => harness::follow(&mut Ends::from(channel), job),
+    };
+    let served = match style.mode {
+        Mode::Poll => run(),
+        // Blocking calls on this thread would poll its worker too.
+        _ => std::thread::spawn(run).join().expect("the follower panicked"),
     };
     served.with_context(|| format!("serving {client}"))
 }
