@@ -171,6 +171,17 @@ impl Core {
 
     /// Returns whether there was work.
     pub(super) fn poll(&mut self, budget: usize) -> bool {
+        self.poll_as_of(budget, ringwire_sync::now)
+    }
+
+    /// Like `poll`, for a caller that has only just polled, and so need not read the clock.
+    pub(super) fn poll_again(&mut self, budget: usize) -> bool {
+        let now = self.now;
+        self.poll_as_of(budget, || now)
+    }
+
+    #[inline(always)]
+    fn poll_as_of(&mut self, budget: usize, clock: impl FnOnce() -> Instant) -> bool {
         self.mailbox.polls.add(1);
         self.disarm();
         let mut worked = self.read_mail();
@@ -180,7 +191,7 @@ impl Core {
             self.links[index].hot = false;
             worked |= self.step(index, self.now);
         }
-        let now = ringwire_sync::now();
+        let now = clock();
         self.now = now;
         let chores = now >= self.next_chores;
         if chores {

@@ -18,7 +18,7 @@ pub(super) struct ThreadWorker {
     core: RefCell<Core>,
     mailbox: Arc<Mailbox>,
     waker: Waker,
-    drives: Cell<u32>,
+    idle_drives: Cell<u32>,
 }
 
 /// Shuts the worker down when it is replaced, or when its thread ends or calls `exit`.
@@ -34,7 +34,7 @@ impl ThreadWorker {
             return Err(Error::Setting("this thread has a worker already; use its handle".into()));
         }
         let (core, waker) = (RefCell::new(Core::new(mailbox.clone())), mailbox.clone().into());
-        let worker = Rc::new(Self { core, mailbox, waker, drives: Cell::new(0) });
+        let worker = Rc::new(Self { core, mailbox, waker, idle_drives: Cell::new(0) });
         INSTALLED.set(Some(Installed(worker.clone())));
         set_thread_driver(Some(worker.clone()));
         Ok(worker)
@@ -66,9 +66,14 @@ impl Drop for Installed {
 impl Driver for ThreadWorker {
     fn drive(&self) -> Result<bool, Interrupted> {
         let mut core = self.core()?;
-        self.drives.set(self.drives.get().wrapping_add(1));
-        // A thread that spins on a shared ring would feel even a look at the clock.
-        Ok((core.is_urgent() || self.drives.get().is_multiple_of(32)) && core.poll(BUDGET))
+        let idle = self.idle_drives.get();
+        // A thread that spins would feel even a look at the clock.
+        let worked = match idle % 32 {
+            0 => core.poll(BUDGET),
+            _ => core.is_urgent() && core.poll_again(BUDGET),
+        };
+        self.idle_drives.set(if worked { 0 } else { idle.wrapping_add(1) });
+        Ok(worked)
     }
 
     fn waker(&self) -> &Waker {
@@ -78,6 +83,7 @@ impl Driver for ThreadWorker {
     fn park(&self, timeout: Option<Duration>) {
         if let Ok(mut core) = self.core() {
             core.park(timeout);
+self.idle_drives.set(0);
         }
     }
 }
