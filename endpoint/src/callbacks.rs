@@ -268,7 +268,7 @@ impl Attendant {
 
     /// On a shared ring it is the peer, not this worker, that makes progress.
     pub(crate) fn arm(&self, link: &Waker) {
-        if self.sender.endpoint().peer_address().is_shared() {
+        if self.sender.ring().is_shared() {
             self.receiver.ring().arm_with(Side::Consumer, link);
             self.sender.ring().arm_with(Side::Producer, link);
             self.sender.ring().barrier();

@@ -18,8 +18,6 @@ pub(crate) struct Outlet {
     /// Orderings are as `Receipts` says.
     receipts: Arc<Receipts>,
     pub(crate) remote: Remote,
-    /// On a shared ring, a commit is a delivery.
-    is_shared: bool,
 }
 
 /// A transfer's parts, before its descriptor has a place.
@@ -43,7 +41,7 @@ impl Parts {
 
 impl Outlet {
     pub(crate) fn new(ring: Ring, receipts: Arc<Receipts>, remote: Remote) -> Self {
-        Self { ring, receipts, is_shared: remote.endpoint().peer_address().is_shared(), remote }
+        Self { ring, receipts, remote }
     }
 
     /// Hands the parts to the worker, which must have them before the peer can ask for them, and
@@ -61,8 +59,9 @@ impl Outlet {
         header
     }
 
+    /// On a shared ring, a commit is a delivery.
     pub(crate) async fn delivered(&self, position: u64) -> Result<(), SendError> {
-        if !self.is_shared {
+        if !self.ring.is_shared() {
             return self.reached(&self.receipts.delivery, position).await;
         }
         self.ring.check_open().or_else(|error| self.unless_read(position, error))?;
@@ -75,7 +74,7 @@ impl Outlet {
         let is_fetched =
             || lock(&self.receipts.offered).range(..=position).next().is_none().then_some(());
         poll_fn(|context| self.ring.poll_as_producer(context.waker(), is_fetched)).await?;
-        if !self.is_shared {
+        if !self.ring.is_shared() {
             return self.reached(&self.receipts.release, position).await;
         }
         let is_released = || (self.ring.protect_start() >= position).then_some(());
@@ -108,10 +107,10 @@ impl Outlet {
     pub(crate) fn poll_closed(&self, end: u64, waker: &Waker) -> Poll<Result<(), SendError>> {
         let outcome = || {
             let (fault, open) = (self.ring.fault(), self.ring.check_open());
-            let ended = !self.is_shared && self.receipts.end_delivered.load(Ordering::Acquire);
+            let ended = !self.ring.is_shared() && self.receipts.end_delivered.load(Ordering::Acquire);
             let delivered = match open {
                 _ if ended => true,
-                Ok(()) => self.is_shared,
+                Ok(()) => self.ring.is_shared(),
                 Err(error) => match self.unless_read(end, error) {
                     Ok(()) => true,
                     failure => return Some(failure),
@@ -130,7 +129,7 @@ impl Outlet {
 
     /// A receiver that read up to `position` before it was dropped has missed nothing.
     fn unless_read(&self, position: u64, error: SendError) -> Result<(), SendError> {
-        let read = if self.is_shared {
+        let read = if self.ring.is_shared() {
             self.ring.taken()
         } else {
             self.receipts.read.load(Ordering::Acquire)

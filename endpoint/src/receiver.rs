@@ -23,7 +23,6 @@ pub struct Receiver {
     reader: Reader,
     remote: Remote,
     bell: Option<Arc<Bell>>,
-    is_shared: bool,
     /// While a task that has lately had a message stays awake for the next.
     awake: Option<Backoff>,
 }
@@ -60,8 +59,7 @@ pub enum RecvIntoError {
 
 impl Receiver {
     pub(crate) fn new(reader: Reader, remote: Remote) -> Self {
-        let is_shared = remote.endpoint().peer_address().is_shared();
-        Self { reader, remote, bell: None, is_shared, awake: None }
+        Self { reader, remote, bell: None, awake: None }
     }
 
     pub(crate) fn ring(&self) -> &Ring {
@@ -123,7 +121,7 @@ impl Receiver {
     /// long as a message. So for a while the task only yields to its executor.
     #[inline]
     pub(crate) fn poll_as_task(&mut self, waker: &Waker) -> Poll<()> {
-        if self.is_shared && !is_spinning(waker) {
+        if self.ring().is_shared() && !is_spinning(waker) {
             if self.poll_ready(spinning_waker()).is_ready() {
                 self.awake = Some(Backoff::new(Backoff::PATIENCE));
                 return Poll::Ready(());

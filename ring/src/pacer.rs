@@ -7,9 +7,9 @@
 /// With this much to do, the next look is far enough away.
 pub(crate) const GATHERED: u64 = 16 << 10;
 const PAUSES_MIN: u32 = 16;
-const PAUSES_MAX: u32 = 128;
-/// A pause that gathers this much is in a stream heavy enough to be worth a longer one.
-const HEAVY: u64 = 512;
+const PAUSES_MAX: u32 = 512;
+/// With this many bytes to a pause, about 1 GB/s, a stream is heavy enough to be worth a longer one.
+const HEAVY: u64 = 16;
 const SKIPS_MAX: u32 = 256;
 
 /// Pauses longer while the stream is heavy, and stops pausing while that gathers nothing, as when
@@ -35,7 +35,8 @@ impl Pacer {
 
     #[inline]
     pub(crate) fn learn(&mut self, gathered: u64) {
-        let pauses = if gathered >= HEAVY { 2 * self.pauses } else { self.pauses / 2 };
+        let is_heavy = gathered >= HEAVY * u64::from(self.pauses.max(2 * PAUSES_MIN));
+let pauses = if is_heavy && gathered < 2 * GATHERED { 2 * self.pauses } else { self.pauses / 2 };
         self.pauses = pauses.clamp(PAUSES_MIN, PAUSES_MAX);
         self.penalty = if gathered > 0 { 0 } else { (2 * self.penalty).clamp(1, SKIPS_MAX) };
         self.skips = self.penalty;

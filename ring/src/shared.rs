@@ -24,11 +24,12 @@ use crate::{Fault, Producer, Ring, SendError, Side, Wait};
 /// Set in `turn` while a thread publishes records that others have finished.
 const TAKEN: u64 = 1;
 /// Each claim waits for the thread's earlier stores, so the lines that they go to must be at hand.
-const PREFETCH: u64 = 1024;
+/// They are fetched early, and again in case the reader's own prefetching has taken them back.
+const PREFETCH: [u64; 2] = [8192, 1024];
 /// For how many records of its own size a thread that finishes out of turn asks for fences.
 const FENCED_RECORDS: u64 = 4096;
 /// With this many records behind it, the oldest is taken to have lost its core.
-const STALLED_RECORDS: u64 = 256;
+const STALLED_RECORDS: u64 = 16;
 const PAUSES_MIN: u32 = 128;
 const PAUSES_MAX: u32 = 512;
 
@@ -218,8 +219,10 @@ impl Shared {
         if wait != Wait::Never && (claim.start ^ claim.end) >= self.stride {
             drive();
         }
-        storage.prefetch_to_write(claim.start + PREFETCH);
-        storage.prefetch_to_write(claim.end + PREFETCH);
+        for distance in PREFETCH {
+storage.prefetch_to_write(claim.start + distance);
+storage.prefetch_to_write(claim.end + distance);
+}
         // SAFETY: the claim is ours, and below the limit.
         let record = unsafe {
             storage.pad(claim.start..start);
