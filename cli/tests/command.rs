@@ -88,6 +88,24 @@ fn a_stream_arrives_whole() {
 }
 
 #[test]
+fn progress_shows_on_a_terminal() {
+    use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let screen = openpt(flags).unwrap();
+    unlockpt(&screen).unwrap();
+    let (mut recv, url) = Running::listening(&format!("recv {}", links("terminal")[0].1));
+    let terminal = ioctl_tiocgptpeer(&screen, flags).unwrap();
+    let send = ringwire(&format!("send {url}")).env("TERM", "xterm").stderr(terminal).spawn();
+    let mut send = Running(send.unwrap());
+    send.0.stdin.take().unwrap().write_all(&[0; 2048]).unwrap();
+    let mut shown = Vec::new();
+    // A terminal that no process has open reads as an error.
+    std::fs::File::from(screen).read_to_end(&mut shown).unwrap_err();
+    assert!(text(&shown).contains("2.00 KiB"), "{}", text(&shown));
+    assert_eq!(recv.outcome().0, Some(0));
+}
+
+#[test]
 fn recv_fails_if_the_sender_dies_or_cannot_read() {
     for (_, url) in links("dies") {
         let (mut recv, address) = Running::listening(&format!("recv {url}"));

@@ -107,7 +107,8 @@ impl Outlet {
     pub(crate) fn poll_closed(&self, end: u64, waker: &Waker) -> Poll<Result<(), SendError>> {
         let outcome = || {
             let (fault, open) = (self.ring.fault(), self.ring.check_open());
-            let ended = !self.ring.is_shared() && self.receipts.end_delivered.load(Ordering::Acquire);
+            let ended =
+                !self.ring.is_shared() && self.receipts.end_delivered.load(Ordering::Acquire);
             let delivered = match open {
                 _ if ended => true,
                 Ok(()) => self.ring.is_shared(),

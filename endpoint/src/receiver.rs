@@ -117,21 +117,31 @@ impl Receiver {
         poll_fn(|context| self.poll_as_task(context.waker())).await;
     }
 
-    /// On a shared ring a wake-up goes through a socket and a worker, and takes a hundred times as
-    /// long as a message. So for a while the task only yields to its executor.
     #[inline]
     pub(crate) fn poll_as_task(&mut self, waker: &Waker) -> Poll<()> {
         if self.ring().is_shared() && !is_spinning(waker) {
             if self.poll_ready(spinning_waker()).is_ready() {
-                self.awake = Some(Backoff::new(Backoff::PATIENCE));
+                self.expect_more();
                 return Poll::Ready(());
-            } else if self.awake.as_mut().is_some_and(Backoff::snooze) {
+            } else if self.stays_awake() {
                 waker.wake_by_ref();
                 return Poll::Pending;
             }
-            self.awake = None;
         }
         self.poll_ready(waker)
+    }
+
+    /// On a shared ring a wake-up goes through a socket and a worker, and takes a hundred times as
+    /// long as a message. So for a while after one, a task only yields to its executor.
+    #[inline]
+    pub(crate) fn expect_more(&mut self) {
+        self.awake = self.ring().is_shared().then(|| Backoff::new(Backoff::PATIENCE));
+    }
+
+    #[inline]
+    pub(crate) fn stays_awake(&mut self) -> bool {
+        self.awake.take_if(|backoff| !backoff.snooze());
+        self.awake.is_some()
     }
 
     /// Whether receiving would return at once, with a message or an error. If not, `waker` is woken

@@ -83,12 +83,8 @@ impl ChannelFigures {
         }
     }
 
-    pub(crate) fn snapshot(
-        &self,
-        outbound: &Ring,
-        inbound: &Ring,
-        is_shared: bool,
-    ) -> ChannelStats {
+    pub(crate) fn snapshot(&self, outbound: &Ring, inbound: &Ring) -> ChannelStats {
+        let is_shared = outbound.is_shared();
         let (since, sent) = (
             self.stalled_since.get(),
             if is_shared { outbound.committed() } else { self.sent.get() },

@@ -36,7 +36,8 @@ impl Pacer {
     #[inline]
     pub(crate) fn learn(&mut self, gathered: u64) {
         let is_heavy = gathered >= HEAVY * u64::from(self.pauses.max(2 * PAUSES_MIN));
-let pauses = if is_heavy && gathered < 2 * GATHERED { 2 * self.pauses } else { self.pauses / 2 };
+        let pauses =
+            if is_heavy && gathered < 2 * GATHERED { 2 * self.pauses } else { self.pauses / 2 };
         self.pauses = pauses.clamp(PAUSES_MIN, PAUSES_MAX);
         self.penalty = if gathered > 0 { 0 } else { (2 * self.penalty).clamp(1, SKIPS_MAX) };
         self.skips = self.penalty;

@@ -220,9 +220,9 @@ impl Shared {
             drive();
         }
         for distance in PREFETCH {
-storage.prefetch_to_write(claim.start + distance);
-storage.prefetch_to_write(claim.end + distance);
-}
+            storage.prefetch_to_write(claim.start + distance);
+            storage.prefetch_to_write(claim.end + distance);
+        }
         // SAFETY: the claim is ours, and below the limit.
         let record = unsafe {
             storage.pad(claim.start..start);

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use ringwire::{
-    ActiveEndpoint, Address, Channel, Hints, Listener, Receiver, Rpc, Sender, Wait, Worker, WorkerConfig,
+    ActiveEndpoint, Address, Channel, Hints, Listener, Receiver, Rpc, Sender, Wait, Worker,
+    WorkerConfig,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -138,7 +138,7 @@ impl Remote {
     /// The channel's positions and figures.
     pub fn stats(&self) -> ChannelStats {
         let [outbound, inbound] = &self.0.rings;
-        self.desk().figures.snapshot(outbound, inbound, self.endpoint().peer_address().is_shared())
+        self.desk().figures.snapshot(outbound, inbound)
     }
 
     /// Lets the peer write `range` of the buffer's contents. The token's offsets start there.

@@ -172,6 +172,13 @@ impl Hub {
                 return Poll::Pending;
             } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 return Poll::Ready(Err(RpcError::TimedOut));
+            } else if state.calls.len() <= 1
+                && state.others.is_empty()
+                && state.receiver.stays_awake()
+            {
+                // Several waiters share the cost of a wake-up instead.
+                state.wake.push(waker.clone());
+                return Poll::Pending;
             }
             enrol(state);
             deadline.into_iter().for_each(|deadline| self.set_alarm(state, deadline));
@@ -212,6 +219,7 @@ impl Hub {
         // Padding, too, puts what came before it further back.
         let progressed = sent || sorted > 0 || state.receiver.ring().taken() != taken;
         if progressed {
+            state.receiver.expect_more();
             state.copy_out_stragglers(self.sender.message_size_max() as u64);
             state.wake_others();
             if state.end.is_some() {

@@ -83,7 +83,7 @@ impl Driver for ThreadWorker {
     fn park(&self, timeout: Option<Duration>) {
         if let Ok(mut core) = self.core() {
             core.park(timeout);
-self.idle_drives.set(0);
+            self.idle_drives.set(0);
         }
     }
 }
