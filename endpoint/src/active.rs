@@ -10,9 +10,9 @@ use std::task::Waker;
 use ringwire_ring::Wait;
 
 use crate::bulk::Desk;
-use crate::channel::Halves;
+use crate::plan::Plan;
 use crate::protocol::{Greeting, Verdict};
-use crate::wire::{self, Answer, Description, Opener, Refusal};
+use crate::wire::{self, Answer, Description, Opener, Refusal, Rings};
 use crate::worker::{Admission, Link, LinkId, Receipts, Terms, block_on};
 use crate::{Address, Capabilities, Channel, Config, Error, Hints, Mode, Request, WorkerHandle};
 
@@ -167,6 +167,14 @@ impl ActiveEndpoint {
     }
 
     async fn dial(mut self, private_data: &[u8]) -> Result<Channel, Error> {
+        let (answer, theirs) = self.knock(private_data).await?;
+        let (ends, rings) = self.agree(&theirs)?.join(&answer.files)?;
+        let shared = self.establish(rings, answer, &theirs, false).await?;
+        Ok(Channel::new(self, ends, shared))
+    }
+
+    /// Connects, up to the listener's answer.
+    pub(crate) async fn knock(&mut self, private_data: &[u8]) -> Result<(Answer, Greeting), Error> {
         let answer = loop {
             let greeting = self.greeting(private_data)?;
             let Role::Dialing { hints, others } = &mut self.role else {
@@ -187,9 +195,7 @@ impl ActiveEndpoint {
         };
         let (theirs, data) = Greeting::decode(&answer.greeting, self.mode())?;
         self.peer_data = data.to_vec();
-        self.agree(&theirs);
-        let halves = Halves::join(&self, &answer.files)?;
-        self.establish(halves, answer, &theirs).await
+        Ok((answer, theirs))
     }
 
     async fn welcome(mut self, private_data: &[u8]) -> Result<Channel, Error> {
@@ -198,12 +204,25 @@ impl ActiveEndpoint {
                 "this endpoint was made for an address; call `connect`".into(),
             ));
         };
-        let greeting = self.greeting(private_data)?;
-        self.agree(&theirs);
-        let (halves, files) = Halves::create(&self)?;
-        match self.link.start(greeting, files).await? {
-            Ok(answer) => self.establish(halves, answer, &theirs).await,
-            Err(Refusal { cause, .. }) => Err(Error::Unreachable { address: self.peer, cause }),
+        self.greeting(private_data)?;
+        let (ends, rings, files) = self.agree(&theirs)?.create()?;
+        let shared = self.admit(private_data, rings, files, &theirs).await?;
+        Ok(Channel::new(self, ends, shared))
+    }
+
+    /// Accepts, with rings that have been made.
+    pub(crate) async fn admit(
+        &mut self,
+        private_data: &[u8],
+        rings: Rings,
+        files: Vec<OwnedFd>,
+        theirs: &Greeting,
+    ) -> Result<(Arc<Receipts>, Arc<Desk>), Error> {
+        match self.link.start(self.greeting(private_data)?, files).await? {
+            Ok(answer) => self.establish(rings, answer, theirs, false).await,
+            Err(Refusal { cause, .. }) => {
+                Err(Error::Unreachable { address: self.peer.clone(), cause })
+            }
         }
     }
 
@@ -213,17 +232,20 @@ impl ActiveEndpoint {
             .encode(private_data, self.private_data_max())
     }
 
-    fn agree(&mut self, theirs: &Greeting) {
+    fn agree(&mut self, theirs: &Greeting) -> Result<Plan, Error> {
         self.config.ring_size = self.config.ring_size.next_power_of_two().min(theirs.ring_size);
+        self.config.checksums |= theirs.checksums;
+        Plan::new(&self.peer, &self.config, self.worker())
     }
 
-    async fn establish(
-        mut self,
-        halves: Halves,
+    /// Gives the connection its rings. `acknowledges` says whether this side's receiver does.
+    pub(crate) async fn establish(
+        &mut self,
+        rings: Rings,
         answer: Answer,
         theirs: &Greeting,
-    ) -> Result<Channel, Error> {
-        let Halves { ends, rings } = halves;
+        acknowledges: bool,
+    ) -> Result<(Arc<Receipts>, Arc<Desk>), Error> {
         let (receipts, desk) =
             (Arc::<Receipts>::default(), Arc::new(Desk::new(self.link.waker.clone())));
         let (config, their_timeout) = (self.config.clone(), theirs.peer_timeout);
@@ -233,6 +255,7 @@ impl ActiveEndpoint {
             receipts: receipts.clone(),
             desk: desk.clone(),
             peer: self.peer.clone(),
+            acknowledges,
         };
         let id = self.link.id;
         let attached = self.link.admission.0.ask(move |core, responder| {
@@ -244,7 +267,7 @@ impl ActiveEndpoint {
         let [local, peer] = answer.addresses;
         (self.local, self.peer) = (Some(local), peer);
         tracing::debug!(peer = %self.peer, provider = self.provider(), ring_size = self.config.ring_size, "channel opened");
-        Ok(Channel::new(self, ends, receipts, desk))
+        Ok((receipts, desk))
     }
 
     /// This side's address, once connected.

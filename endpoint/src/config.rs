@@ -82,6 +82,10 @@ pub struct Config {
     /// Both sides use the smaller of their two choices. The default of 4 MiB carries messages of
     /// up to 1.8 MiB.
     pub ring_size: usize,
+    /// Whether each message carries a CRC32C from the sender's ring to the receiver's, so that a
+    /// damaged one fails the channel. Either side can turn it on. It does not cover the parts of
+    /// transfers, or one-sided reads and writes.
+    pub checksums: bool,
     /// The pages that the rings ask for.
     pub pages: Pages,
     /// The pool whose budget the rings count against; by default, [`Pool::global`]. Buffers of any
@@ -104,6 +108,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             ring_size: 4 << 20,
+            checksums: false,
             pages: Pages::Best,
             pool: None,
             revoke_timeout: Duration::from_secs(5),

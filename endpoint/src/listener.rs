@@ -102,7 +102,7 @@ impl Listener {
         self.listening.descriptor.as_fd()
     }
 
-    fn poll_request(&self, waker: &Waker) -> Poll<Result<Request, Error>> {
+    pub(crate) fn poll_request(&self, waker: &Waker) -> Poll<Result<Request, Error>> {
         let Listening { passive, descriptor, mode, greeting_max, .. } = &self.listening;
         while let Some(Incoming { greeting, peer, knock }) = passive.poll()? {
             let Ok((theirs, private_data)) = Greeting::decode(&greeting, *mode) else {

@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, BufRead};
+use std::sync::Arc;
 
+use crate::holds::{HeldBytes, Holds};
 use crate::pacer::{GATHERED, Pacer};
 use crate::wait::wait_for;
 use crate::{Fault, RecvError, Ring, Side, Wait};
@@ -18,11 +20,21 @@ pub struct Consumer {
     /// Once set, `arrived` is final.
     ending: Option<Result<(), Fault>>,
     pacer: Pacer,
+    /// Made on first use: a consumer that holds nothing pays nothing.
+    holds: Option<Arc<Holds>>,
 }
 
 impl Consumer {
-    pub(crate) fn new(ring: Ring) -> Self {
-        Self { ring, taken: 0, arrived: 0, ending: None, pacer: Pacer::default() }
+    pub(crate) fn new(ring: Ring, start: u64) -> Self {
+        assert!(start <= Ring::START_MAX, "a ring cannot start at {start}");
+        Self {
+            ring,
+            taken: start,
+            arrived: start,
+            ending: None,
+            pacer: Pacer::default(),
+            holds: None,
+        }
     }
 
     /// The ring.
@@ -69,15 +81,15 @@ impl Consumer {
         if (self.arrived..=self.taken + self.ring.storage.capacity()).contains(&committed) {
             self.arrived = committed;
         } else {
-            self.refuse();
+            self.refuse(Fault::Corrupt);
         }
     }
 
     /// Ends the stream here, because the producer sent something impossible.
     #[cold]
-    pub(crate) fn refuse(&mut self) {
-        self.ending = Some(Err(Fault::Corrupt));
-        self.ring.fail(Fault::Corrupt);
+    pub(crate) fn refuse(&mut self, fault: Fault) {
+        self.ending = Some(Err(fault));
+        self.ring.fail(fault);
     }
 
     /// Waits until `len` bytes are unread, which must be at most the capacity.
@@ -121,6 +133,21 @@ impl Consumer {
         unsafe { self.release_to(self.taken + len as u64) }
     }
 
+    /// Takes the first `len` unread bytes, which stay in the ring until they are dropped.
+    ///
+    /// # Panics
+    ///
+    /// If fewer are unread, or there are none, or their ends are not multiples of eight.
+    #[inline]
+    pub fn hold(&mut self, len: usize) -> HeldBytes {
+        assert!((1..=self.unread()).contains(&len) && (self.taken | len as u64).is_multiple_of(8));
+        let holds = self.holds.get_or_insert_with(|| Arc::new(Holds::new(self.ring.clone())));
+        // SAFETY: the bytes have arrived, and have not been released.
+        let held = unsafe { holds.hold(self.taken, len) };
+        self.release(len);
+        held
+    }
+
     /// # Safety
     ///
     /// `taken` is from the last such position to `arrived`.
@@ -150,6 +177,7 @@ impl Drop for Consumer {
     fn drop(&mut self) {
         if !ringwire_sync::model_has_failed() {
             self.close();
+            self.ring.note_consumer_dropped();
         }
     }
 }

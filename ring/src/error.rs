@@ -42,10 +42,13 @@ pub enum Fault {
     /// The worker could not get what a transfer needs.
     #[error("the worker ran out of memory or descriptors; check `ulimit -l` and `ulimit -n`")]
     Resources,
+    /// A record's checksum is wrong.
+    #[error("a record was damaged on its way, and was not delivered; check memory and the network")]
+    Checksum,
 }
 
 impl Fault {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Aborted,
         Self::Panicked,
         Self::PeerLost,
@@ -55,6 +58,7 @@ impl Fault {
         Self::WorkerStopped,
         Self::Revoked,
         Self::Resources,
+        Self::Checksum,
     ];
 
     /// An ending as peers exchange it: 0 for none yet, 1 for a clean one, else a fault.

@@ -21,8 +21,10 @@
 
 mod accesses;
 mod bytes;
+mod checksum;
 mod consumer;
 mod error;
+mod fanout;
 mod holds;
 mod marks;
 mod pacer;
@@ -37,12 +39,15 @@ mod wait;
 mod writer;
 
 pub use bytes::{ByteRing, Filled};
+pub use checksum::{NoRecord, Record, Seal};
 pub use consumer::Consumer;
 pub use error::{Fault, RecvError, SendError};
+pub use fanout::Fanout;
+pub use holds::HeldBytes;
 pub use producer::Producer;
 pub use reader::{Held, Message, Messages, Reader, RecvBatch};
 pub use record::{ALIGN_MAX, message_size_max};
-pub use ring::{Owner, Ring, Side};
+pub use ring::{Gauge, Owner, Ring, Side};
 pub use ringwire_sync::Wait;
 pub use shared::{SharedSlot, SharedWriter};
 pub use writer::{SendBatch, Slot, Writer};

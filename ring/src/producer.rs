@@ -20,8 +20,14 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub(crate) fn new(ring: Ring) -> Self {
-        Self { committed: 0, limit: ring.storage.capacity(), ring, pacer: Pacer::default() }
+    pub(crate) fn new(ring: Ring, start: u64) -> Self {
+        assert!(start <= Ring::START_MAX, "a ring cannot start at {start}");
+        Self {
+            committed: start,
+            limit: start + ring.storage.capacity(),
+            ring,
+            pacer: Pacer::default(),
+        }
     }
 
     /// The ring.

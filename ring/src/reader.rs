@@ -4,14 +4,12 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use crate::holds::Holds;
 use crate::record::{HEADER, Header, Kind, LARGE, message_size_max, span};
 use crate::wait::poll_for;
-use crate::{Consumer, Fault, RecvError, Ring, Side, Wait};
+use crate::{Consumer, Fault, HeldBytes, Record, RecvError, Ring, Seal, Side, Wait};
 use ringwire_sync::model_has_failed;
 
 /// Reads messages from a ring. Dropping it fails the writer's next call.
@@ -19,8 +17,10 @@ use ringwire_sync::model_has_failed;
 pub struct Reader {
     consumer: Consumer,
     len_max: usize,
-    /// Made on first use: a reader that holds nothing pays nothing.
-    holds: Option<Arc<Holds>>,
+    /// Messages shorter than this need no second look: none, if there are checksums.
+    quick_lens: usize,
+    /// The seal, and the position up to which the records have been checked against it.
+    sealed: Option<(Seal, u64)>,
 }
 
 /// What stands at a position.
@@ -30,6 +30,7 @@ enum Found {
     Descriptor(usize),
     /// A record of this many bytes, not all of which have arrived.
     Part(usize),
+    Unchecked,
     Nonsense,
 }
 
@@ -41,7 +42,14 @@ impl Reader {
     /// If the consumer's position is not a multiple of eight.
     pub fn new(consumer: Consumer, slack: usize) -> Self {
         assert!(consumer.taken().is_multiple_of(8), "records start at multiples of eight");
-        Self { len_max: message_size_max(consumer.ring().capacity(), slack), consumer, holds: None }
+        let len_max = message_size_max(consumer.ring().capacity(), slack);
+        Self { consumer, len_max, quick_lens: len_max + 1, sealed: None }
+    }
+
+    /// Checks each record against the writer's `seal`, and fails at the first that is damaged.
+    pub fn with_seal(mut self, seal: Seal) -> Self {
+        (self.quick_lens, self.sealed) = (0, Some((seal, self.consumer.taken())));
+        self
     }
 
     /// The ring.
@@ -108,6 +116,7 @@ impl Reader {
     /// Receives every message that has arrived, and at least one, to be released together.
     pub fn recv_batch(&mut self, wait: Wait) -> Result<RecvBatch<'_>, RecvError> {
         self.consumer.refresh();
+        self.check_seals();
         self.wait_for_message(wait)?;
         Ok(RecvBatch { reader: self, read: 0 })
     }
@@ -123,16 +132,32 @@ impl Reader {
         let header = Header(unsafe { self.ring().storage.word(self.position(offset)) });
         // One comparison checks both kind and length.
         let len = (header.0 as u32).wrapping_sub(Header::new(Kind::Message, 0).0 as u32) as usize;
-        if len <= self.len_max && span(len) <= unread {
+        if len < self.quick_lens && span(len) <= unread {
             return Found::Message(len);
         }
         match header.len() {
             len if len > self.len_max => Found::Nonsense,
             len if span(len) > unread => Found::Part(span(len)),
+            _ if self.sealed.is_some_and(|(_, checked)| checked <= self.position(offset)) => {
+                Found::Unchecked
+            }
+            len if header.is(Kind::Message) => Found::Message(len),
             len if header.is(Kind::Padding) => Found::Padding(len),
             len if header.is(Kind::Descriptor) => Found::Descriptor(len),
             _ => Found::Nonsense,
         }
+    }
+
+    /// Checks the records that have arrived, and returns whether any passed.
+    fn check_seals(&mut self) -> bool {
+        let Some((seal, checked)) = &mut self.sealed else { return false };
+        let (before, offset) = (*checked, checked.saturating_sub(self.consumer.taken()));
+        let mut bytes = &self.consumer.available()[offset as usize..];
+        while let Ok(record) = Record::first_sealed(bytes, *checked, *seal) {
+            bytes = &bytes[record.span()..];
+            *checked += record.span() as u64;
+        }
+        *checked > before
     }
 
     #[inline(never)]
@@ -146,7 +171,7 @@ impl Reader {
     #[inline(always)]
     fn wait_for_record(&mut self, wait: Wait) -> Result<(usize, bool), RecvError> {
         let mut looked = false;
-        loop {
+        let fault = loop {
             match self.find(0) {
                 Found::Message(len) => {
                     if looked && (self.consumer.unread() > span(len) || len >= LARGE) {
@@ -157,14 +182,16 @@ impl Reader {
                 Found::Descriptor(len) => return Ok((len, true)),
                 Found::Padding(len) => self.consumer.release(span(len)),
                 Found::Part(len) => match self.consumer.wait_for_bytes(len, wait) {
-                    Err(RecvError::Ended) if self.consumer.unread() > 0 => break,
+                    Err(RecvError::Ended) if self.consumer.unread() > 0 => break Fault::Corrupt,
                     waited => looked = waited.map(|()| true)?,
                 },
-                Found::Nonsense => break,
+                Found::Unchecked if self.check_seals() => {}
+                Found::Unchecked => break Fault::Checksum,
+                Found::Nonsense => break Fault::Corrupt,
             }
-        }
-        self.consumer.refuse();
-        Err(Fault::Corrupt.into())
+        };
+        self.consumer.refuse(fault);
+        Err(fault.into())
     }
 
     #[inline(always)]
@@ -206,11 +233,9 @@ impl Message<'_> {
     /// The ring cannot get more than a lap ahead of the oldest held message.
     #[inline]
     pub fn hold(self) -> Held {
-        let (start, end) = (self.reader.position(0), self.position());
-        let ring = self.reader.consumer.ring();
-        let holds = self.reader.holds.get_or_insert_with(|| Arc::new(Holds::new(ring.clone())));
-        holds.hold(start, end);
-        Held { holds: holds.clone(), start, len: self.len }
+        let mut this = std::mem::ManuallyDrop::new(self);
+        let len = this.len;
+        Held { record: this.reader.consumer.hold(span(len)), len }
     }
 }
 
@@ -245,15 +270,14 @@ impl Drop for Message<'_> {
 
 /// A message that is kept in the ring until it is dropped, by any thread and in any order.
 pub struct Held {
-    holds: Arc<Holds>,
-    start: u64,
+    record: HeldBytes,
     len: usize,
 }
 
 impl Held {
     /// The position after the message, as its commit returned it.
     pub fn position(&self) -> u64 {
-        self.start + span(self.len) as u64
+        self.record.range().end
     }
 }
 
@@ -262,18 +286,7 @@ impl Deref for Held {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the record was validated, and its mark protects it until `self` drops.
-        unsafe { self.holds.ring().storage.bytes(self.start + HEADER as u64, self.len) }
-    }
-}
-
-impl Drop for Held {
-    #[inline]
-    fn drop(&mut self) {
-        if !model_has_failed() {
-            self.holds.ring().storage.note_read(self.start, span(self.len));
-            self.holds.release(self.start);
-        }
+        &self.record[HEADER..HEADER + self.len]
     }
 }
 
@@ -347,7 +360,7 @@ impl<'a> Iterator for Messages<'a> {
                 }
                 Found::Padding(len) => *self.read += span(len),
                 // The reader's next call waits for it, or reports it.
-                Found::Descriptor(_) | Found::Part(_) | Found::Nonsense => return None,
+                _ => return None,
             }
         }
     }

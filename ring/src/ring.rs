@@ -8,7 +8,7 @@ use ringwire_mr::{MemoryError, Mirror, SharedPage};
 use crate::signal::{Signal, is_waiting};
 use crate::storage::{Control, Storage};
 use crate::{Consumer, Fault, Producer, SendError};
-use ringwire_sync::{AtomicU32, Ordering, Scope, heavy_barrier, register_for_barriers};
+use ringwire_sync::{AtomicBool, AtomicU32, Ordering, Scope, heavy_barrier, register_for_barriers};
 
 /// One of a ring's two sides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,17 @@ pub enum Side {
     Producer,
     /// The side that reads.
     Consumer,
+}
+
+/// A position that one side shows the other, beside the bytes. It starts at zero and only grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gauge {
+    /// The consumer's: how far it has acknowledged.
+    Acknowledged,
+    /// The producer's: how far a quorum has.
+    Quorum,
+    /// A shared writer's: the `protect_start` that it needs in order to go on.
+    Needed,
 }
 
 /// A handle to a ring that owns neither side: it observes, wakes and fails them.
@@ -32,16 +43,30 @@ struct Local {
     scope: Scope,
     signals: [Signal; 2],
     fault: AtomicU32,
+    consumer_dropped: AtomicBool,
 }
 
 impl Ring {
+    /// The latest start, which leaves centuries of positions at any speed.
+    pub const START_MAX: u64 = 1 << 63;
+
     /// Makes a ring with both sides in this process.
     pub fn private(mirror: Mirror) -> Result<(Producer, Consumer), MemoryError> {
-        Ok(Self::new(Storage::private(Arc::new(mirror)), Scope::Process)?.sides())
+        Self::private_at(mirror, 0)
+    }
+
+    /// Like [`private`](Self::private), with positions from `start` on.
+    ///
+    /// # Panics
+    ///
+    /// If `start` exceeds [`START_MAX`](Self::START_MAX).
+    pub fn private_at(mirror: Mirror, start: u64) -> Result<(Producer, Consumer), MemoryError> {
+        Ok(Self::new(Storage::private(Arc::new(mirror)), Scope::Process)?.sides(start))
     }
 
     /// Takes side `S` of a ring whose other side is in a peer process, which maps the same `mirror`
-    /// and `control` page.
+    /// and `control` page. Its positions go from `start` on. The side that `is_first` sets the page
+    /// up, before the peer gets it.
     ///
     /// # Safety
     ///
@@ -49,8 +74,29 @@ impl Ring {
     /// its side can change bytes under a reference to them, though it can never cause an access out
     /// of bounds.
     #[allow(unsafe_code)]
-    pub unsafe fn shared<S: Owner>(mirror: Mirror, control: SharedPage) -> Result<S, MemoryError> {
-        Ok(S::own(Self::new(Storage::shared(mirror, control), Scope::Machine)?))
+    pub unsafe fn shared<S: Owner>(
+        mirror: Mirror,
+        control: SharedPage,
+        start: u64,
+        is_first: bool,
+    ) -> Result<S, MemoryError> {
+        let ring = Self::new(Storage::shared(mirror, control), Scope::Machine)?;
+        if is_first {
+            ring.storage.control().start_at(start);
+        }
+        Ok(S::own(ring, start))
+    }
+
+    /// A consumer of the same bytes, from `start` on, in a ring with no [`Producer`].
+    ///
+    /// # Safety
+    ///
+    /// The caller publishes to it only committed bytes, and protects those that it may read.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn alias(&self, start: u64) -> Consumer {
+        let ring = Self::registered(self.storage.alias(), Scope::Process);
+        ring.storage.control().start_at(start);
+        Consumer::new(ring, start)
     }
 
     fn new(storage: Storage, scope: Scope) -> Result<Self, MemoryError> {
@@ -61,18 +107,20 @@ impl Ring {
     }
 
     fn registered(storage: Storage, scope: Scope) -> Self {
-        let local = Local { scope, signals: Default::default(), fault: AtomicU32::new(0) };
+        let (signals, fault, consumer_dropped) = Default::default();
+        let local = Local { scope, signals, fault, consumer_dropped };
         Self { storage, local: Arc::new(local) }
     }
 
     /// Replaces both sides of a private ring with those of an empty one on the same memory.
     pub(crate) fn restart(producer: &mut Producer, consumer: &mut Consumer) {
         let storage = Storage::private(producer.ring().memory().clone());
-        (*producer, *consumer) = Self::registered(storage, Scope::Process).sides();
+        (*producer, *consumer) = Self::registered(storage, Scope::Process).sides(0);
     }
 
-    fn sides(self) -> (Producer, Consumer) {
-        (Producer::new(self.clone()), Consumer::new(self))
+    fn sides(self, start: u64) -> (Producer, Consumer) {
+        self.storage.control().start_at(start);
+        (Producer::new(self.clone(), start), Consumer::new(self, start))
     }
 
     /// Whether the other side is in a peer process.
@@ -108,6 +156,39 @@ impl Ring {
     /// Whether the consumer has gone. After that, [`taken`](Self::taken) is final.
     pub fn consumer_has_ended(&self) -> bool {
         self.ending(Side::Consumer).is_some()
+    }
+
+    pub(crate) fn note_consumer_dropped(&self) {
+        // Release pairs with `is_abandoned`.
+        self.local.consumer_dropped.store(true, Ordering::Release);
+        self.notify(Side::Producer);
+    }
+
+    /// Whether the consumer has been dropped in this process, and all that it held.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        // Acquire pairs with `note_consumer_dropped`.
+        self.local.consumer_dropped.load(Ordering::Acquire) && {
+            let release = &self.storage.control().release.0;
+            // Acquire pairs with `Holds::advance`.
+            release.holds_start.load(Ordering::Acquire) >= release.holds_end.load(Ordering::Relaxed)
+        }
+    }
+
+    /// Where a gauge stands. A peer process may have put anything there.
+    #[inline]
+    pub fn gauge(&self, gauge: Gauge) -> u64 {
+        // Acquire pairs with `raise`.
+        self.storage.control().gauges.0[gauge as usize].load(Ordering::Acquire)
+    }
+
+    /// Moves a gauge up to `position`, unless it is there already, and tells the side that reads it.
+    #[inline]
+    pub fn raise(&self, gauge: Gauge, position: u64) {
+        if position > self.gauge(gauge) {
+            // Release pairs with `gauge`.
+            self.storage.control().gauges.0[gauge as usize].fetch_max(position, Ordering::Release);
+            self.notify(if gauge == Gauge::Acknowledged { Side::Producer } else { Side::Consumer });
+        }
     }
 
     /// Whether either side has ended of its own accord.
@@ -244,19 +325,19 @@ pub trait Owner: Own {}
 
 /// Private, because a side must have one owner.
 pub(crate) trait Own {
-    fn own(ring: Ring) -> Self;
+    fn own(ring: Ring, start: u64) -> Self;
 }
 
 impl<S: Own> Owner for S {}
 
 impl Own for Producer {
-    fn own(ring: Ring) -> Self {
-        Self::new(ring)
+    fn own(ring: Ring, start: u64) -> Self {
+        Self::new(ring, start)
     }
 }
 
 impl Own for Consumer {
-    fn own(ring: Ring) -> Self {
-        Self::new(ring)
+    fn own(ring: Ring, start: u64) -> Self {
+        Self::new(ring, start)
     }
 }

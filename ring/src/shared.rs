@@ -12,14 +12,14 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
 use ringwire_sync::{
-    AtomicU64, Ordering, Scope, fence, heavy_barrier, light_barrier, model_has_failed,
+    AtomicU64, AtomicUsize, Ordering, Scope, fence, heavy_barrier, light_barrier, model_has_failed,
     thread_driver,
 };
 
 use crate::marks::Marks;
 use crate::record::{HEADER, Header, Kind, Shape, span};
 use crate::storage::Line;
-use crate::{Fault, Producer, Ring, SendError, Side, Wait};
+use crate::{Fault, Gauge, Producer, Ring, Seal, SendError, Side, Wait};
 
 /// Set in `turn` while a thread publishes records that others have finished.
 const TAKEN: u64 = 1;
@@ -54,6 +54,10 @@ struct Shared {
     finished: Marks,
     len_max: usize,
     stride: u64,
+    seal: Option<Seal>,
+    block_size: u64,
+    /// A record that crosses a multiple of this starts a new group.
+    group_size: u64,
     fault: OnceLock<Fault>,
     /// Ends the stream when the last clone drops.
     producer: Producer,
@@ -64,10 +68,36 @@ struct Shared {
 /// Messages are read in the order in which they were reserved. One that is never committed holds
 /// back those after it until its slot drops. The stream ends when the last clone drops.
 #[derive(Clone, Debug)]
-pub struct SharedWriter(Arc<Shared>);
+pub struct SharedWriter(Arc<Shared>, Share);
+
+/// Counts the clones of a writer, where loom can see it.
+#[derive(Debug)]
+struct Share(Arc<AtomicUsize>);
+
+impl Clone for Share {
+    fn clone(&self) -> Self {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        if !model_has_failed() {
+            // Release pairs with `reserve_mut`.
+            self.0.fetch_sub(1, Ordering::Release);
+        }
+    }
+}
 
 impl SharedWriter {
-    pub(crate) fn new(producer: Producer, len_max: usize, stride: usize) -> Self {
+    pub(crate) fn new(
+        producer: Producer,
+        len_max: usize,
+        stride: usize,
+        seal: Option<Seal>,
+        block_size: usize,
+    ) -> Self {
         if producer.ring().has_ended(Side::Producer) {
             // Nothing that is written after the end would be read.
             producer.ring().end(Side::Consumer, Ok(()));
@@ -76,14 +106,20 @@ impl SharedWriter {
         let [limit, fences_asked, fences_heeded] = [0; 3].map(AtomicU64::new);
         let claims = Line(Claims { reserved, limit, turn, fences_asked, fences_heeded });
         let finished = Marks::new(producer.ring().capacity());
-        Self(Arc::new(Shared {
+        let group_size =
+            if block_size > HEADER { producer.ring().capacity() as u64 / 8 } else { u64::MAX };
+        let shared = Shared {
             claims,
             finished,
             len_max,
             stride: stride.next_power_of_two() as u64,
+            seal,
+            block_size: block_size as u64,
+            group_size,
             fault: OnceLock::new(),
             producer,
-        }))
+        };
+        Self(Arc::new(shared), Share(Arc::new(AtomicUsize::new(1))))
     }
 
     /// The ring.
@@ -122,12 +158,42 @@ impl SharedWriter {
         align: usize,
         wait: Wait,
     ) -> Result<SharedSlot<'_>, SendError> {
+        self.reserve_as(false, len, align, wait)
+    }
+
+    /// Like [`reserve`](Self::reserve), and with no locked operation while there is no other clone.
+    #[inline(always)]
+    pub fn reserve_mut(&mut self, len: usize, wait: Wait) -> Result<SharedSlot<'_>, SendError> {
+        // Acquire pairs with the drop of the last other clone, and so follows its claims.
+        self.reserve_as(self.1.0.load(Ordering::Acquire) == 1, len, 1, wait)
+    }
+
+    #[inline(always)]
+    fn reserve_as(
+        &self,
+        is_alone: bool,
+        len: usize,
+        align: usize,
+        wait: Wait,
+    ) -> Result<SharedSlot<'_>, SendError> {
         let shape = Shape::new(len, align, 0, self.0.len_max)?;
-        let claim = match self.0.claim(shape) {
+        let claim = match self.0.claim(is_alone, |start| self.0.end_of(shape, start)) {
             Some(claim) => claim,
             None => self.wait_for_claim(shape, wait)?,
         };
         Ok(self.0.slot(claim, len, wait))
+    }
+
+    /// Pads what has been reserved to a whole block, if there is room, and returns where that ends.
+    pub fn end_group(&self) -> Option<u64> {
+        self.0.refresh_limit();
+        let claim = self.0.claim(false, |start| start.next_multiple_of(self.0.block_size))?;
+        if !claim.is_empty() {
+            // SAFETY: the claim is ours, and below the limit.
+            unsafe { self.ring().storage.pad(claim.clone()) };
+            self.0.finish(claim.clone());
+        }
+        Some(claim.end)
     }
 
     /// Like [`reserve`](Self::reserve), for a task that `waker` wakes when it should try again.
@@ -182,17 +248,30 @@ impl Shared {
         self.producer.finish(if is_whole { ending } else { Err(Fault::Aborted) });
     }
 
-    /// Claims the record and its padding, if there is known to be room.
+    /// Where the record ends, with its padding, if its claim begins at `start`.
     #[inline(always)]
-    fn claim(&self, shape: Shape) -> Option<Range<u64>> {
+    fn end_of(&self, shape: Shape, start: u64) -> u64 {
+        let end_from = |start| start + (shape.padding(start) + span(shape.len)) as u64;
+        match end_from(start) {
+            end if start ^ end < self.group_size => end,
+            _ => end_from(start.next_multiple_of(self.block_size)),
+        }
+    }
+
+    /// Claims up to `end_from` the first unclaimed position, if there is known to be room.
+    #[inline(always)]
+    fn claim(&self, is_alone: bool, end_from: impl Fn(u64) -> u64) -> Option<Range<u64>> {
         let Claims { reserved, limit, .. } = &self.claims.0;
         let mut pauses = PAUSES_MIN;
         loop {
             let start = reserved.load(Ordering::Relaxed);
-            let end = start + (shape.padding(start) + span(shape.len)) as u64;
-            // Acquire pairs with `refresh_and_claim`, which passes on the reader's release.
+            let end = end_from(start);
+            // Acquire pairs with `refresh_limit`, which passes on the reader's release.
             if end > limit.load(Ordering::Acquire) || !self.producer.is_open() {
                 return None;
+            } else if is_alone {
+                reserved.store(end, Ordering::Relaxed);
+                return Some(start..end);
             }
             // The claim orders nothing: the bytes are handed on by `limit` and `turn`.
             match reserved.compare_exchange(start, end, Ordering::Relaxed, Ordering::Relaxed) {
@@ -202,7 +281,7 @@ impl Shared {
         }
     }
 
-    fn refresh_and_claim(&self, shape: Shape) -> Option<Range<u64>> {
+    fn refresh_limit(&self) {
         let (ring, Claims { limit, turn, .. }) = (self.producer.ring(), &self.claims.0);
         // A peer's word counts only for what has been published. Acquire pairs with `publish`, so
         // that the last lap's marks and writes are done with.
@@ -210,7 +289,16 @@ impl Shared {
         if start + ring.storage.capacity() > limit.load(Ordering::Relaxed) {
             limit.fetch_max(start + ring.storage.capacity(), Ordering::Release);
         }
-        self.claim(shape)
+    }
+
+    fn refresh_and_claim(&self, shape: Shape) -> Option<Range<u64>> {
+        self.refresh_limit();
+        self.claim(false, |start| self.end_of(shape, start)).or_else(|| {
+            let end = self.end_of(shape, self.claims.0.reserved.load(Ordering::Relaxed));
+            let ring = self.producer.ring();
+            ring.raise(Gauge::Needed, end.saturating_sub(ring.storage.capacity()));
+            None
+        })
     }
 
     #[inline(always)]
@@ -225,7 +313,12 @@ impl Shared {
         }
         // SAFETY: the claim is ours, and below the limit.
         let record = unsafe {
-            storage.pad(claim.start..start);
+            if claim.start < start {
+                // A group ends only where a record does.
+                let block_end = claim.start.next_multiple_of(self.block_size).min(start);
+                storage.pad(claim.start..block_end);
+                storage.pad(block_end..start);
+            }
             storage.begin_record(start, len)
         };
         SharedSlot { shared: self, claim, record, len, kept: 0 }
@@ -234,6 +327,10 @@ impl Shared {
     /// Hands on a claim whose bytes are all written.
     #[inline(always)]
     fn finish(&self, claim: Range<u64>) {
+        if let Some(seal) = self.seal {
+            // SAFETY: the claim is the caller's, and holds whole records.
+            unsafe { self.producer.ring().storage.seal(claim.clone(), seal) };
+        }
         // Acquire pairs with `publish`, so that publishing this also publishes what came before.
         if self.claims.0.turn.load(Ordering::Acquire) == claim.start {
             self.publish(claim.end);

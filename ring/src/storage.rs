@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use ringwire_mr::{Memory, Mirror, SharedPage};
 
-use ringwire_sync::{AtomicU32, AtomicU64};
+use ringwire_sync::{AtomicU32, AtomicU64, Ordering};
 
+use crate::Seal;
 use crate::accesses::Accesses;
 use crate::record::{HEADER, Header, Kind, span};
 
@@ -24,6 +25,18 @@ pub(crate) struct Control {
     pub(crate) committed: Line<AtomicU64>,
     pub(crate) release: Line<Release>,
     pub(crate) flags: Line<Flags>,
+    /// Indexed by `Gauge`.
+    pub(crate) gauges: Line<[AtomicU64; 3]>,
+}
+
+impl Control {
+    /// Call it before either side exists.
+    pub(crate) fn start_at(&self, position: u64) {
+        let Release { taken, holds_start, holds_end } = &self.release.0;
+        for word in [&self.committed.0, taken, holds_start, holds_end] {
+            word.store(position, Ordering::Relaxed);
+        }
+    }
 }
 
 /// The consumer's progress. `protect_start` is `taken`, or `holds_start` while messages are held.
@@ -58,7 +71,7 @@ enum Home {
 struct Owner {
     mirror: Arc<Mirror>,
     _home: Home,
-    accesses: Accesses,
+    accesses: Arc<Accesses>,
 }
 
 /// A handle to a ring's memory, with the pointers that every message needs kept inline.
@@ -78,8 +91,17 @@ unsafe impl Sync for Storage {}
 
 impl Storage {
     pub(crate) fn private(mirror: Arc<Mirror>) -> Self {
+        Self::on_heap(Arc::new(Accesses::new(mirror.capacity())), mirror)
+    }
+
+    /// The same bytes, under new control words.
+    pub(crate) fn alias(&self) -> Self {
+        Self::on_heap(self.owner.accesses.clone(), self.mirror().clone())
+    }
+
+    fn on_heap(accesses: Arc<Accesses>, mirror: Arc<Mirror>) -> Self {
         let control = Arc::new(Control::default());
-        Self::new(mirror, NonNull::from(&*control), Home::Heap { _control: control })
+        Self::new(mirror, NonNull::from(&*control), Home::Heap { _control: control }, accesses)
     }
 
     pub(crate) fn shared(mirror: Mirror, page: SharedPage) -> Self {
@@ -89,12 +111,18 @@ impl Storage {
         // A page is aligned and large enough, and any bytes are valid atomics.
         assert!(size_of::<Control>() <= SharedPage::SIZE);
         let control = NonNull::new(page.as_ptr().cast()).expect("a mapping is not null");
-        Self::new(Arc::new(mirror), control, Home::Page { _page: page })
+        let accesses = Arc::new(Accesses::new(mirror.capacity()));
+        Self::new(Arc::new(mirror), control, Home::Page { _page: page }, accesses)
     }
 
-    fn new(mirror: Arc<Mirror>, control: NonNull<Control>, home: Home) -> Self {
+    fn new(
+        mirror: Arc<Mirror>,
+        control: NonNull<Control>,
+        home: Home,
+        accesses: Arc<Accesses>,
+    ) -> Self {
         let (base, capacity) = (mirror.span().cast(), mirror.capacity());
-        let owner = Arc::new(Owner { mirror, _home: home, accesses: Accesses::new(capacity) });
+        let owner = Arc::new(Owner { mirror, _home: home, accesses });
         Self { base, mask: capacity as u64 - 1, control, owner }
     }
 
@@ -198,6 +226,31 @@ impl Storage {
             unsafe {
                 Header::new(Kind::Padding, len).write(record);
                 record.add(HEADER).write_bytes(0, len);
+            }
+        }
+    }
+
+    /// Writes the checksums of the records in the range.
+    ///
+    /// # Safety
+    ///
+    /// The range is the caller's to write, and it has filled it with whole records.
+    #[inline]
+    pub(crate) unsafe fn seal(
+        &self,
+        std::ops::Range { mut start, end }: std::ops::Range<u64>,
+        seal: Seal,
+    ) {
+        while start < end {
+            // SAFETY: the caller's promise. The length is bounded for a peer that maps the ring.
+            unsafe {
+                let header = Header(self.word(start));
+                let span = span(header.len()).min((end - start) as usize);
+                let body = self.bytes(start + HEADER as u64, span - HEADER);
+                let checksum = seal.checksum(start, header, body);
+                self.note_write(start, HEADER);
+                self.address(start).add(4).cast().write(checksum.to_le());
+                start += span as u64;
             }
         }
     }

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use crate::record::{HEADER, Header, Kind, Shape, message_size_max, span};
-use crate::{Fault, Producer, Ring, SendError, SharedWriter, Wait};
+use crate::{Fault, Producer, Ring, Seal, SendError, SharedWriter, Wait};
 use ringwire_sync::thread_driver;
 
 /// Writes messages into a ring. Dropping it ends the stream: cleanly, unless by a panic.
@@ -20,6 +20,7 @@ pub struct Writer {
     checked: u64,
     /// How often a blocking call lets the thread's driver run, in bytes.
     stride: usize,
+    seal: Option<Seal>,
 }
 
 impl Writer {
@@ -32,7 +33,18 @@ impl Writer {
         assert!(producer.committed().is_multiple_of(8), "records start at multiples of eight");
         let capacity = producer.ring().capacity();
         let stride = if slack == 0 { capacity } else { slack };
-        Self { len_max: message_size_max(capacity, slack), checked: 0, stride, producer }
+        Self {
+            len_max: message_size_max(capacity, slack),
+            checked: 0,
+            stride,
+            producer,
+            seal: None,
+        }
+    }
+
+    /// Gives each record a checksum, for a reader with the same `seal`.
+    pub fn with_seal(self, seal: Seal) -> Self {
+        Self { seal: Some(seal), ..self }
     }
 
     /// The ring.
@@ -125,7 +137,22 @@ impl Writer {
 
     /// Lets many threads write.
     pub fn into_shared(self) -> SharedWriter {
-        SharedWriter::new(self.producer, self.len_max, self.stride)
+        self.into_shared_with_blocks(HEADER)
+    }
+
+    /// Like [`into_shared`](Self::into_shared), with records in groups that end at multiples of
+    /// `block_size`. A group ends by itself each eighth of the ring, and otherwise by
+    /// [`SharedWriter::end_group`].
+    ///
+    /// # Panics
+    ///
+    /// Unless `block_size` is a power of two from 8 to a sixteenth of the ring.
+    pub fn into_shared_with_blocks(self, block_size: usize) -> SharedWriter {
+        assert!(
+            block_size.is_power_of_two()
+                && (HEADER..=self.ring().capacity() / 16).contains(&block_size)
+        );
+        SharedWriter::new(self.producer, self.len_max, self.stride, self.seal, block_size)
     }
 
     /// Ends the stream after the committed messages. Only the first ending counts.
@@ -157,6 +184,20 @@ impl Writer {
             self.ring().storage.begin_record(start, len)
         };
         Ok(Slot { writer: self, record, end, len, batch })
+    }
+
+    /// # Safety
+    ///
+    /// Whole records have been written up to `end`, within the room.
+    #[inline(always)]
+    unsafe fn publish(&mut self, end: u64) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(seal) = self.seal {
+                self.ring().storage.seal(self.committed()..end, seal);
+            }
+            self.producer.publish(end);
+        }
     }
 
     #[cold]
@@ -200,7 +241,7 @@ impl Slot<'_> {
     pub fn commit(self) -> u64 {
         match self.batch {
             // SAFETY: the record is within the room.
-            None => unsafe { self.writer.producer.publish(self.end) },
+            None => unsafe { self.writer.publish(self.end) },
             Some(staged) => *staged = (self.end - self.writer.committed()) as usize,
         }
         self.end
@@ -293,6 +334,9 @@ impl SendBatch<'_> {
     /// Publishes the batch, and returns the position after it.
     #[inline]
     pub fn commit(self) -> u64 {
-        self.writer.producer.commit(self.staged)
+        let end = self.writer.committed() + self.staged as u64;
+        // SAFETY: the staged records are within the room.
+        unsafe { self.writer.publish(end) };
+        end
     }
 }

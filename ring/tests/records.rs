@@ -212,10 +212,10 @@ fn a_peer_that_forges_positions_fails_the_ring() {
     };
     for position in [4097, u64::MAX] {
         // SAFETY: no one has the other side.
-        let consumer = unsafe { Ring::shared(mirror(), forged(0, position)) }.unwrap();
+        let consumer = unsafe { Ring::shared(mirror(), forged(0, position), 0, false) }.unwrap();
         assert_eq!(Reader::new(consumer, 0).recv().unwrap_err(), Fault::Corrupt.into());
         // SAFETY: as above.
-        let producer = unsafe { Ring::shared(mirror(), forged(128, position)) }.unwrap();
+        let producer = unsafe { Ring::shared(mirror(), forged(128, position), 0, false) }.unwrap();
         let mut writer = Writer::new(producer, 0);
         let error =
             std::iter::repeat_with(|| writer.send(&[0; 1000])).take(5).find_map(Result::err);

@@ -24,6 +24,7 @@ pub(crate) enum Verdict {
 pub(crate) struct Greeting {
     pub(crate) verdict: Verdict,
     pub(crate) mode: Option<Mode>,
+    pub(crate) checksums: bool,
     pub(crate) ring_size: usize,
     pub(crate) peer_timeout: Option<Duration>,
 }
@@ -36,6 +37,7 @@ impl Greeting {
         Self {
             verdict,
             mode,
+            checksums: config.checksums,
             ring_size: size.next_power_of_two(),
             peer_timeout: config.peer_timeout,
         }
@@ -46,7 +48,9 @@ impl Greeting {
         if private_data.len() > limit {
             return Err(Error::PrivateDataTooLong { len: private_data.len(), limit });
         }
-        let kind = (self.verdict as u8) << 4 | self.mode.map_or(0, |mode| mode as u8);
+        let kind = (self.verdict as u8) << 4
+            | u8::from(self.checksums) << 3
+            | self.mode.map_or(0, |mode| mode as u8);
         // Announcing a shorter timeout only brings more heartbeats.
         let millis = |timeout: Duration| timeout.as_millis().min(TIMEOUT_MS_MAX.into()) as u32;
         let timeout = self.peer_timeout.map_or(0, millis).to_le_bytes();
@@ -67,7 +71,7 @@ impl Greeting {
                 "it speaks protocol version {version} and this side {VERSION}; upgrade the older"
             ));
         }
-        let theirs = [None, Some(Mode::Tcp), Some(Mode::Rdma)].get(usize::from(kind & 15)).copied();
+        let theirs = [None, Some(Mode::Tcp), Some(Mode::Rdma)].get(usize::from(kind & 7)).copied();
         if let (Some(Some(theirs)), Some(ours)) = (theirs, mode)
             && theirs != ours
         {
@@ -84,7 +88,10 @@ impl Greeting {
         let millis = u32::from_le_bytes([t0, t1, t2, 0]);
         let timeout = Duration::from_millis(millis.into()).max(Config::PEER_TIMEOUT_MIN);
         let peer_timeout = (millis != 0).then_some(timeout);
-        Ok((Self { verdict, mode, ring_size, peer_timeout }, private_data))
+        Ok((
+            Self { verdict, mode, checksums: kind & 8 != 0, ring_size, peer_timeout },
+            private_data,
+        ))
     }
 }
 

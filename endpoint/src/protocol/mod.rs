@@ -9,7 +9,7 @@ mod stream;
 pub(crate) use greeting::{Greeting, Verdict};
 pub(crate) use pulse::Pulse;
 pub(crate) use status::Status;
-pub(crate) use stream::{Streams, View};
+pub(crate) use stream::{Extent, Streams, View};
 
 /// The most that one fabric operation carries. Credit stops this far short of the protected bytes,
 /// so that a receive for a whole frame is always safe to post.

@@ -9,6 +9,7 @@ pub(crate) struct Status {
     // About the stream that the speaker receives.
     pub(crate) arrived: u64,
     pub(crate) released: u64,
+    pub(crate) acknowledged: u64,
     /// The stream's end has arrived.
     pub(crate) end_seen: bool,
     /// The receiver was dropped, having read up to here.
@@ -19,6 +20,7 @@ pub(crate) struct Status {
     pub(crate) want_arrived: u64,
     /// Report as soon as this much is released.
     pub(crate) want_released: u64,
+    pub(crate) quorum: u64,
     /// Where and how the stream ends.
     pub(crate) end: Option<(u64, Result<(), Fault>)>,
 
@@ -33,8 +35,9 @@ pub(crate) struct Status {
 struct Encoded {
     flags: U32,
     ending: U32,
-    /// `arrived`, `released`, where the receiver stopped, `want_arrived`, `want_released`, the end.
-    positions: [U64; 6],
+    /// `arrived`, `released`, where the receiver stopped, `want_arrived`, `want_released`, the end,
+    /// `acknowledged`, `quorum`.
+    positions: [U64; 8],
 }
 
 impl Status {
@@ -44,8 +47,16 @@ impl Status {
         let flags = [self.end_seen, self.receiver_gone.is_some(), self.done, self.busy];
         let (end, ending) = self.end.unzip();
         let (read, end) = (self.receiver_gone.unwrap_or(0), end.unwrap_or(0));
-        let positions =
-            [self.arrived, self.released, read, self.want_arrived, self.want_released, end];
+        let positions = [
+            self.arrived,
+            self.released,
+            read,
+            self.want_arrived,
+            self.want_released,
+            end,
+            self.acknowledged,
+            self.quorum,
+        ];
         zerocopy::transmute!(Encoded {
             flags: flags.into_iter().rfold(0, |bits, flag| bits << 1 | u32::from(flag)).into(),
             ending: Fault::encode(ending).into(),
@@ -55,7 +66,7 @@ impl Status {
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
         let encoded = Encoded::read_from_bytes(bytes).map_err(|_| Fault::Corrupt)?;
-        let [arrived, released, read, want_arrived, want_released, end] =
+        let [arrived, released, read, want_arrived, want_released, end, acknowledged, quorum] =
             encoded.positions.map(U64::get);
         let [end_seen, gone, done, busy] = [1, 2, 4, 8].map(|bit| encoded.flags.get() & bit != 0);
         let (end, receiver_gone) =
@@ -63,6 +74,8 @@ impl Status {
         Ok(Self {
             arrived,
             released,
+            acknowledged,
+            quorum,
             end_seen,
             receiver_gone,
             want_arrived,

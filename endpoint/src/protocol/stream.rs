@@ -6,6 +6,19 @@ use ringwire_ring::Fault;
 
 use super::{Status, frame_max};
 
+/// A ring's size, and the position at which its stream starts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    pub(crate) size: usize,
+    pub(crate) start: u64,
+}
+
+impl Extent {
+    pub(crate) const fn from_zero(size: usize) -> Self {
+        Self { size, start: 0 }
+    }
+}
+
 /// This side's rings and users, at one moment.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct View {
@@ -15,10 +28,12 @@ pub(crate) struct View {
     /// Positions that the sender waits for.
     pub(crate) want_delivered: u64,
     pub(crate) want_released: u64,
+    pub(crate) quorum: u64,
 
     pub(crate) arrived: u64,
     /// The inbound `protect_start`.
     pub(crate) released: u64,
+    pub(crate) acknowledged: u64,
     /// How far the receiver had read when it was dropped.
     pub(crate) receiver_gone: Option<u64>,
 
@@ -30,7 +45,9 @@ pub(crate) struct View {
 
 #[derive(Debug)]
 pub(crate) struct Streams {
-    ring_size: u64,
+    outbound_size: u64,
+    /// Credit goes back unasked in steps of this size.
+    credit_step: u64,
     frame_max: u64,
     sent: u64,
     /// Set when this side ends the outbound stream in its sender's stead.
@@ -40,10 +57,17 @@ pub(crate) struct Streams {
 }
 
 impl Streams {
-    pub(crate) fn new(ring_size: usize) -> Self {
-        let (told, heard) = Default::default();
-        let frame_max = frame_max(ring_size) as u64;
-        Self { ring_size: ring_size as u64, frame_max, sent: 0, cut: None, told, heard }
+    pub(crate) fn new(outbound: Extent, inbound: Extent) -> Self {
+        let at = |start| Status { arrived: start, released: start, ..Status::default() };
+        Self {
+            outbound_size: outbound.size as u64,
+            credit_step: inbound.size as u64 / 8,
+            frame_max: frame_max(outbound.size) as u64,
+            sent: outbound.start,
+            cut: None,
+            told: at(inbound.start),
+            heard: at(outbound.start),
+        }
     }
 
     /// Whether `status` says nothing new, as a heartbeat on an idle channel does.
@@ -55,6 +79,7 @@ impl Streams {
         let Status { arrived, released, .. } = self.heard;
         let possible = (arrived..=self.sent).contains(&status.arrived)
             && (released..=status.arrived).contains(&status.released)
+            && status.acknowledged <= status.arrived
             && status.receiver_gone.is_none_or(|read| read <= status.arrived)
             && (!status.end_seen || self.told.end.is_some());
         possible.then(|| self.heard = status).ok_or(Fault::Corrupt)
@@ -113,7 +138,7 @@ impl Streams {
     /// Whether a release by the receiver could make a status due.
     pub(crate) fn awaits_release(&self, view: &View) -> bool {
         self.heard.want_released > self.told.released
-            || view.arrived.saturating_sub(self.told.released) >= self.ring_size / 8
+            || view.arrived.saturating_sub(self.told.released) >= self.credit_step
     }
 
     /// The status to send, if one is due or `heartbeat`. Call `status_sent` if the wire takes it.
@@ -126,6 +151,8 @@ impl Streams {
         let status = Status {
             arrived: view.arrived,
             released: view.released,
+            acknowledged: view.acknowledged,
+            quorum: view.quorum,
             end_seen,
             receiver_gone: view.receiver_gone,
             want_arrived: view.want_delivered,
@@ -140,9 +167,10 @@ impl Streams {
         let due = heartbeat
             || (status.end, status.end_seen, status.receiver_gone, status.done)
                 != (told.end, told.end_seen, told.receiver_gone, told.done)
+            || (status.acknowledged, status.quorum) != (told.acknowledged, told.quorum)
             // While the stream is open, being busy is no news.
             || (status.busy != told.busy && (told.busy || end.is_some()))
-            || status.released >= told.released + self.ring_size / 8
+            || status.released >= told.released + self.credit_step
             || asks(status.want_arrived, told.want_arrived, heard.arrived)
             || asks(status.want_released, told.want_released, heard.released)
             || answers(heard.want_arrived, told.arrived, status.arrived)
@@ -164,7 +192,7 @@ impl Streams {
     }
 
     fn credit(&self) -> u64 {
-        self.heard.released + self.ring_size - self.frame_max
+        self.heard.released + self.outbound_size - self.frame_max
     }
 }
 
@@ -173,6 +201,10 @@ mod tests {
     use super::*;
 
     const RING: u64 = 64 << 10;
+
+    fn streams() -> Streams {
+        Streams::new(Extent::from_zero(RING as usize), Extent::from_zero(RING as usize))
+    }
 
     fn send_all(streams: &mut Streams, view: &View) -> u64 {
         while let Some(frame) = streams.next_frame(view) {
@@ -191,7 +223,7 @@ mod tests {
 
     #[test]
     fn credit_returns_by_eighths_and_at_once_to_a_blocked_sender() {
-        let (mut sender, mut receiver) = (Streams::new(RING as usize), Streams::new(RING as usize));
+        let (mut sender, mut receiver) = (streams(), streams());
         let sending = View { committed: RING, ..View::default() };
         let arrived = send_all(&mut sender, &sending);
         assert_eq!(arrived, RING * 3 / 4);
@@ -206,7 +238,7 @@ mod tests {
 
     #[test]
     fn impossible_positions_are_refused() {
-        let mut streams = Streams::new(RING as usize);
+        let mut streams = streams();
         send_all(&mut streams, &View { committed: 80, ..View::default() });
         let status = |arrived, released| Status { arrived, released, ..Status::default() };
         streams.hear(status(40, 16)).unwrap();

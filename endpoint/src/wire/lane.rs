@@ -36,7 +36,8 @@ impl Lanes {
         let writer = match &mut self.writer {
             Some(writer) => writer,
             none => {
-                let lane = Mirror::new(LANE_SIZE, Pages::Plain).and_then(shared::create);
+                let lane =
+                    Mirror::new(LANE_SIZE, Pages::Plain).and_then(|it| shared::create(it, 0));
                 let (producer, files) = lane.map_err(|_| Fault::Resources)?;
                 self.unsent = Some(files);
                 let writer = none.insert(Writer::new(producer, 0));
@@ -66,7 +67,7 @@ impl Lanes {
         let files =
             files.try_into().ok().filter(|_| self.reader.is_none()).ok_or(Fault::Corrupt)?;
         let consumer =
-            shared::join(files, |bytes| Mirror::attach(bytes.as_fd(), LANE_SIZE, Pages::Plain));
+            shared::join(files, 0, |bytes| Mirror::attach(bytes.as_fd(), LANE_SIZE, Pages::Plain));
         let reader = self.reader.insert(Reader::new(consumer.map_err(|_| Fault::Resources)?, 0));
         reader.ring().set_waker(Side::Producer, &self.relay);
         Ok(())

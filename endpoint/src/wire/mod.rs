@@ -47,6 +47,12 @@ pub(crate) trait Wire {
     /// what it has sent and commits what it receives.
     fn sides(&mut self) -> Option<&mut Sides>;
 
+    /// Changes the outbound ring for one of the same size and position, with no frame in flight.
+    fn replace_outbound(&mut self, outbound: Consumer) -> Result<(), Error> {
+        self.sides().expect("only a carried ring is replaced").outbound = outbound;
+        Ok(())
+    }
+
     /// Sends committed bytes, which follow the last frame. If it returns `false`, the wire will wake
     /// its link when it is worth trying again.
     fn send_frame(&mut self, frame: Range<u64>) -> bool;

@@ -1,6 +1,6 @@
 //! A worker's loop: which links to step, and when it may sleep.
 //!
-//! A link with recent work is *hot*, and is stepped on every poll. One that has been idle is armed
+//! Links are connections and other residents. One with recent work is *hot*, and is stepped on every poll. One that has been idle is armed
 //! and goes cold, after which it costs nothing until a ring, a queue or a timer wakes it.
 
 use std::cmp::Reverse;
@@ -13,11 +13,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, epoll};
 use slab::Slab;
 
-use super::Watch;
 use super::alarms::Alarms;
 use super::driver::BUDGET;
-use super::link::{Link, Step};
 use super::mailbox::{LinkWaker, Mail, Mailbox};
+use super::{Link, Resident, Step, Watch};
 use crate::Error;
 use crate::fabric::Domains;
 use crate::wire::{Description, Opener};
@@ -50,7 +49,8 @@ impl Site<'_> {
 }
 
 struct Entry {
-    link: Link,
+    link: Box<dyn Resident>,
+    was_idle: bool,
     serial: u64,
     has_socket: bool,
     hot: bool,
@@ -111,30 +111,39 @@ impl Core {
     }
 
     pub(crate) fn open(&mut self, opener: Opener) -> Result<(LinkId, Description, Waker), Error> {
-        let id = LinkId { index: self.links.vacant_key(), serial: self.next_serial };
-        self.next_serial += 1;
-        let waker = Waker::from(Arc::new(LinkWaker(self.mailbox.clone(), id.index)));
-        let (domains, mailbox) = (&mut self.domains, &self.mailbox);
-        let wire = opener(Site { link: id.index, waker: &waker, domains, mailbox })?;
-        let (description, link) = (wire.description(), Link::new(wire, waker.clone()));
-        let has_socket = description.provider == "local";
-        self.socket_links += usize::from(has_socket);
-        self.links.insert(Entry {
-            link,
-            has_socket,
-            serial: id.serial,
-            hot: false,
-            busy: false,
-            timer: None,
-        });
+        let (id, (description, waker)) = self.settle(|site| {
+            let waker = site.waker.clone();
+            let wire = opener(site)?;
+            let description = wire.description();
+            Ok((Box::new(Link::new(wire, waker.clone())), (description, waker)))
+        })?;
+        self.links[id.index].has_socket = description.provider == "local";
+        self.socket_links += usize::from(self.links[id.index].has_socket);
         Ok((id, description, waker))
+    }
+
+    /// Takes in the resident that `make` returns, and steps it afterwards.
+    pub(crate) fn settle<T>(
+        &mut self,
+        make: impl FnOnce(Site<'_>) -> Result<(Box<dyn Resident>, T), Error>,
+    ) -> Result<(LinkId, T), Error> {
+        let id @ LinkId { index, serial } =
+            LinkId { index: self.links.vacant_key(), serial: self.next_serial };
+        self.next_serial += 1;
+        let waker = Waker::from(Arc::new(LinkWaker(self.mailbox.clone(), index)));
+        let (domains, mailbox) = (&mut self.domains, &self.mailbox);
+        let (link, made) = make(Site { link: index, waker: &waker, domains, mailbox })?;
+        let [was_idle, has_socket, hot, busy] = [false; 4];
+        self.links.insert(Entry { link, was_idle, serial, has_socket, hot, busy, timer: None });
+        self.due.push(index);
+        Ok((id, made))
     }
 
     /// The link, unless it has closed. It is stepped afterwards.
     pub(crate) fn link(&mut self, id: LinkId) -> Option<&mut Link> {
         let entry = self.links.get_mut(id.index).filter(|entry| entry.serial == id.serial)?;
         self.due.push(id.index);
-        Some(&mut entry.link)
+        entry.link.as_link()
     }
 
     pub(super) fn request_stop(&mut self) {
@@ -257,6 +266,7 @@ impl Core {
             link.close();
             return true;
         }
+        entry.was_idle = step == Step::Idle;
         entry.busy |= step == Step::Worked;
         if !std::mem::replace(&mut entry.hot, true) {
             self.hot.push_back(index);
@@ -285,7 +295,7 @@ impl Core {
         for index in cooling.drain(..) {
             // What any activity has changed, the arming did not allow for.
             worked |= self.step(index, now);
-            if self.links.get(index).is_some_and(|entry| entry.link.was_idle()) {
+            if self.links.get(index).is_some_and(|entry| entry.was_idle) {
                 self.links[index].hot = false;
             }
         }

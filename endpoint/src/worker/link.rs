@@ -4,22 +4,13 @@ use std::os::fd::OwnedFd;
 use std::task::Waker;
 use std::time::Instant;
 
-use ringwire_ring::Ring;
+use ringwire_ring::{Consumer, Ring};
 
-use super::Responder;
 use super::session::{Session, Terms};
+use super::{Resident, Responder, Step};
 use crate::Error;
 use crate::callbacks::Attendant;
 use crate::wire::{Answer, Refusal, Rings, Wire};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Step {
-    Idle,
-    /// Only heartbeats and the like, which are no reason to stay awake.
-    Tended,
-    Worked,
-    Closed,
-}
 
 enum State {
     /// Waiting for the caller's next move.
@@ -34,20 +25,12 @@ pub(crate) struct Link {
     state: State,
     waker: Waker,
     stopping: bool,
-    last_step: Step,
     pub(crate) attendant: Option<Box<Attendant>>,
 }
 
 impl Link {
     pub(super) fn new(wire: Box<dyn Wire>, waker: Waker) -> Self {
-        Self {
-            wire,
-            state: State::Waiting,
-            waker,
-            stopping: false,
-            last_step: Step::Idle,
-            attendant: None,
-        }
+        Self { wire, state: State::Waiting, waker, stopping: false, attendant: None }
     }
 
     pub(crate) fn start(
@@ -77,34 +60,19 @@ impl Link {
         }
     }
 
-    /// The worker is stopping. Returns whether that is news.
-    pub(super) fn stop(&mut self) -> bool {
-        self.release();
-        !std::mem::replace(&mut self.stopping, true)
+    /// Hangs up at once, which ends every operation.
+    pub(crate) fn abort(&mut self) {
+        self.state = State::Closed;
     }
 
-    #[inline]
-    pub(super) fn step(&mut self, now: Instant) -> Step {
-        let mut step = self.step_connection(now);
-        if step != Step::Closed && self.attendant.as_mut().is_some_and(|attendant| attendant.step())
-        {
-            self.attendant.take_if(|attendant| attendant.is_over());
-            // So that an answer leaves at once.
-            step = self.step_connection(now).max(Step::Worked);
+    /// Sends from `outbound` in place of a ring that has been emptied, or else hangs up.
+    pub(crate) fn redirect(&mut self, outbound: Consumer) {
+        let State::Open(session) = &mut self.state else { return };
+        session.redirect(outbound.ring(), &self.waker);
+        if let Err(error) = self.wire.replace_outbound(outbound) {
+            tracing::warn!("a connection could not change its ring: {error}");
+            self.abort();
         }
-        self.last_step = step;
-        step
-    }
-
-    pub(super) fn was_idle(&self) -> bool {
-        self.last_step == Step::Idle
-    }
-
-    /// Ends the connection, and then tells the callbacks.
-    pub(super) fn close(mut self) {
-        let attendant = self.attendant.take();
-        drop(self);
-        attendant.into_iter().for_each(Attendant::see_out);
     }
 
     #[inline]
@@ -124,9 +92,22 @@ impl Link {
             }
         }
     }
+}
 
-    /// Has the rings wake the link, and returns one whose barrier is needed before the next step.
-    pub(super) fn arm(&mut self) -> Option<Ring> {
+impl Resident for Link {
+    #[inline]
+    fn step(&mut self, now: Instant) -> Step {
+        let step = self.step_connection(now);
+        if step != Step::Closed && self.attendant.as_mut().is_some_and(|attendant| attendant.step())
+        {
+            self.attendant.take_if(|attendant| attendant.is_over());
+            // So that an answer leaves at once.
+            return self.step_connection(now).max(Step::Worked);
+        }
+        step
+    }
+
+    fn arm(&mut self) -> Option<Ring> {
         let State::Open(session) = &self.state else { return None };
         self.wire.arm();
         self.attendant.iter().for_each(|attendant| attendant.arm(&self.waker));
@@ -134,8 +115,24 @@ impl Link {
     }
 
     #[inline]
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    fn deadline(&self) -> Option<Instant> {
         let State::Open(session) = &self.state else { return None };
         session.deadline()
+    }
+
+    fn stop(&mut self) -> bool {
+        self.release();
+        !std::mem::replace(&mut self.stopping, true)
+    }
+
+    /// Ends the connection, and then tells the callbacks.
+    fn close(mut self: Box<Self>) {
+        let attendant = self.attendant.take();
+        drop(self);
+        attendant.into_iter().for_each(Attendant::see_out);
+    }
+
+    fn as_link(&mut self) -> Option<&mut Link> {
+        Some(self)
     }
 }

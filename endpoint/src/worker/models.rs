@@ -85,6 +85,7 @@ fn channel() -> (Writer, impl FnOnce(&mut Core) + Send) {
         receipts: Arc::default(),
         desk,
         peer: "memory://model".parse().unwrap(),
+        acknowledges: false,
     };
     let rings = Rings::Carried(Sides { outbound, inbound, fault: Fault::WorkerStopped });
     let join = |core: &mut Core| {

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use ringwire_ring::{Fault, Ring, Side};
+use ringwire_ring::{Fault, Gauge, Ring, Side};
 
-use super::Receipts;
-use super::link::Step;
+use super::{Receipts, Step};
 use crate::bulk::{Desk, Exchange};
-use crate::protocol::{Pulse, Status, Streams, View};
+use crate::protocol::{Extent, Pulse, Status, Streams, View};
 use crate::wire::{Event, Rings, Sides, Wire};
 use crate::{Address, Config};
 
@@ -28,6 +27,8 @@ pub(crate) struct Terms {
     pub(crate) receipts: Arc<Receipts>,
     pub(crate) desk: Arc<Desk>,
     pub(crate) peer: Address,
+    /// Whether this side's receiver acknowledges.
+    pub(crate) acknowledges: bool,
 }
 
 pub(super) struct Session {
@@ -64,7 +65,11 @@ impl Session {
             Rings::Carried(Sides { outbound, inbound, .. }) => {
                 outbound.ring().set_waker(Side::Consumer, waker);
                 inbound.ring().set_waker(Side::Producer, waker);
-                (outbound.ring(), inbound.ring(), Some(Streams::new(inbound.ring().capacity())))
+                let streams = Streams::new(
+                    Extent { size: outbound.ring().capacity(), start: outbound.taken() },
+                    Extent { size: inbound.ring().capacity(), start: inbound.committed() },
+                );
+                (outbound.ring(), inbound.ring(), Some(streams))
             }
         };
         let Config { peer_timeout, connect_timeout, .. } = terms.config;
@@ -87,7 +92,12 @@ impl Session {
         self.released = true;
     }
 
-    /// `now` may be stale, which only delays timers; deadlines are set from the clock.
+    pub(super) fn redirect(&mut self, outbound: &Ring, waker: &Waker) {
+        outbound.set_waker(Side::Consumer, waker);
+        outbound.raise(Gauge::Acknowledged, self.outbound.gauge(Gauge::Acknowledged));
+        self.outbound = outbound.clone();
+    }
+
     pub(super) fn step(&mut self, wire: &mut dyn Wire, stopping: bool, now: Instant) -> Step {
         match self.try_step(wire, stopping, now) {
             Ok(step) => step,
@@ -227,6 +237,8 @@ impl Session {
     fn hear(&mut self, status: Status, sides: &mut Sides) -> Result<(), Fault> {
         let streams = self.streams.as_mut().ok_or(Fault::Corrupt)?;
         streams.hear(status)?;
+        self.outbound.raise(Gauge::Acknowledged, status.acknowledged);
+        self.inbound.raise(Gauge::Quorum, status.quorum);
         let receipts = &self.terms.receipts;
         receipts.release.reached.store(status.released, Ordering::Release);
         if let Some(read) = status.receiver_gone {
@@ -255,6 +267,9 @@ impl Session {
             arrived: inbound.committed(),
             receiver_gone: self.view.receiver_gone.or_else(gone),
             released: inbound.refresh(),
+            // After the endings, which so come with the last word.
+            acknowledged: inbound.ring().gauge(Gauge::Acknowledged),
+            quorum: outbound.ring().gauge(Gauge::Quorum),
             ..self.view
         };
         if let Some(ending) = self.streams.as_ref().and_then(|it| it.inbound_ending(&self.view)) {
@@ -316,7 +331,7 @@ impl Session {
     }
 
     pub(super) fn arm(&self) -> Option<Ring> {
-        if self.streams.as_ref()?.awaits_release(&self.view) {
+        if self.streams.as_ref()?.awaits_release(&self.view) || self.terms.acknowledges {
             self.inbound.arm(Side::Producer);
         }
         self.outbound.arm(Side::Consumer);

@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 use std::task::Waker;
 
 use ringwire_mr::RemoteWindow;
-use ringwire_ring::Fault;
+use ringwire_ring::{Consumer, Fault};
 
 use self::transport::Transport;
 use super::{
@@ -117,6 +117,11 @@ impl Wire for Fabric {
 
     fn sides(&mut self) -> Option<&mut Sides> {
         self.transport.as_mut().map(|transport| &mut transport.sides)
+    }
+
+    fn replace_outbound(&mut self, outbound: Consumer) -> Result<(), Error> {
+        let (transport, endpoint) = self.parts();
+        transport.replace_outbound(endpoint, outbound)
     }
 
     fn send_frame(&mut self, frame: Range<u64>) -> bool {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use ringwire_mr::{Access, Arena, Pages, Registration, RemoteWindow};
-use ringwire_ring::Fault;
+use ringwire_ring::{Consumer, Fault, Ring};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -34,7 +34,7 @@ const FILLER: u32 = 4;
 const CHUNK: u32 = 5;
 
 /// The `mail` starts with the outgoing note, and in RDMA mode goes on with a box for each receive.
-const NOTE_SIZE: usize = 64;
+const NOTE_SIZE: usize = 128;
 const MAILBOX_SIZE: usize = 8 << 10;
 const TCP_ITEMS_MAX: usize = 128 << 10;
 /// Heartbeats and messages wait behind two of these at most.
@@ -50,6 +50,7 @@ pub(super) struct Transport {
     exposed: HashMap<u64, (Registration<Region>, Piece)>,
     pub(super) sides: Sides,
     mode: Mode,
+    /// That of the inbound ring.
     frame_max: usize,
     flights: Flights,
     /// What has been announced and must be sent before anything else, last first.
@@ -79,6 +80,19 @@ fn private_memory(endpoint: &Endpoint, size: usize) -> Result<Registration<Regio
     unsafe { endpoint.register_memory(arena, Access::LOCAL_READ | Access::LOCAL_WRITE) }
 }
 
+fn register_outbound(
+    endpoint: &Endpoint,
+    outbound: &Consumer,
+) -> Result<Registration<Region>, Error> {
+    // SAFETY: it has no remote right.
+    unsafe { endpoint.register_memory(outbound.ring().memory().clone(), Access::LOCAL_READ) }
+}
+
+/// A ring has the same size at both ends.
+fn offset_in(ring: &Ring, position: u64) -> usize {
+    position as usize & (ring.capacity() - 1)
+}
+
 impl Transport {
     /// The caller closes `endpoint` before it drops the transport.
     pub(super) fn new(
@@ -91,15 +105,11 @@ impl Transport {
             Mode::Tcp => (Access::LOCAL_WRITE, 0),
             Mode::Rdma => (Access::REMOTE_WRITE, receives(mode)),
         };
-        // SAFETY: only the inbound ring can get a remote right, and it outlasts the endpoint. The
-        // peer is trusted to keep to its credit, as `docs/guarantees.md` says of this mode.
-        let (outbound, inbound) = unsafe {
-            (
-                endpoint
-                    .register_memory(sides.outbound.ring().memory().clone(), Access::LOCAL_READ)?,
-                endpoint.register_memory(sides.inbound.ring().memory().clone(), landing)?,
-            )
-        };
+        let outbound = register_outbound(endpoint, &sides.outbound)?;
+        // SAFETY: the ring outlasts the endpoint. The peer is trusted to keep to its credit, as
+        // `docs/guarantees.md` says of this mode.
+        let inbound =
+            unsafe { endpoint.register_memory(sides.inbound.ring().memory().clone(), landing) }?;
         Ok(Self {
             own_window: inbound.window(),
             frame_max: frame_max(sides.inbound.ring().capacity()),
@@ -119,6 +129,17 @@ impl Transport {
             mute: false,
             waker,
         })
+    }
+
+    pub(super) fn replace_outbound(
+        &mut self,
+        endpoint: &Endpoint,
+        outbound: Consumer,
+    ) -> Result<(), Error> {
+        assert_eq!(self.sides.outbound.taken(), outbound.taken(), "a frame is in flight");
+        self.outbound = register_outbound(endpoint, &outbound)?;
+        self.sides.outbound = outbound;
+        Ok(())
     }
 
     pub(super) fn close_regions(&mut self) {
@@ -151,7 +172,10 @@ impl Transport {
     }
 
     pub(super) fn send_frame(&mut self, endpoint: &Endpoint, frame: Range<u64>) -> bool {
-        let (offset, len) = (self.offset(frame.start), (frame.end - frame.start) as usize);
+        let (offset, len) = (
+            offset_in(self.sides.outbound.ring(), frame.start),
+            (frame.end - frame.start) as usize,
+        );
         let (span, peer_window) = (Span::new(&self.outbound, offset, len), self.peer_window);
         if !self.due.is_empty() || (self.mode == Mode::Rdma) != peer_window.is_some() {
             return false;
@@ -190,8 +214,10 @@ impl Transport {
         if !self.has_room_for(&Cargo::Items(0)) {
             return Ok(false);
         }
-        let size =
-            if self.mode == Mode::Tcp { self.frame_max.min(TCP_ITEMS_MAX) } else { MAILBOX_SIZE };
+        let size = match self.mode {
+            Mode::Tcp => frame_max(self.sides.outbound.ring().capacity()).min(TCP_ITEMS_MAX),
+            Mode::Rdma => MAILBOX_SIZE,
+        };
         let staging = match &mut self.staging {
             Some(staging) => staging,
             none => none.insert(private_memory(endpoint, size).map_err(|_| Fault::Resources)?),
@@ -363,9 +389,11 @@ impl Transport {
                 (Some((landing, piece)), _) if *landing == slot => span_of(endpoint, piece)?,
                 // Credit stops a frame short of the room, so only a peer that ignores it gets here.
                 (_, Mode::Tcp) if inbound.room() < self.frame_max => return Err(Fault::Corrupt),
-                (_, Mode::Tcp) => {
-                    Span::new(&self.inbound, self.offset(inbound.committed()), self.frame_max)
-                }
+                (_, Mode::Tcp) => Span::new(
+                    &self.inbound,
+                    offset_in(inbound.ring(), inbound.committed()),
+                    self.frame_max,
+                ),
                 (_, Mode::Rdma) => self.mailbox(slot),
             };
             // SAFETY: the slot is free. Its bytes are its own mailbox, the landing piece, or room in
@@ -381,11 +409,6 @@ impl Transport {
 
     fn mailbox(&self, slot: usize) -> Span {
         Span::new(&self.mail, NOTE_SIZE + (slot - Endpoint::TRANSMITS) * MAILBOX_SIZE, MAILBOX_SIZE)
-    }
-
-    /// All four rings of a connection have the same size.
-    fn offset(&self, position: u64) -> usize {
-        position as usize & (self.sides.inbound.ring().capacity() - 1)
     }
 }
 

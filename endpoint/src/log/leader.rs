@@ -1,0 +1,283 @@
+//! The leader's handles.
+
+use std::future::poll_fn;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+
+use ringwire_mr::Placement;
+use ringwire_ring::{Fault, Ring, SendError, SharedSlot, SharedWriter, Wait, Writer};
+use ringwire_sync::{block_on, lock};
+
+use super::door::Door;
+use super::progress::{Board, Progress};
+use super::pump::{Order, Pump};
+use super::roster::Roster;
+use super::{Follower, FollowerState, FollowerStatus, Lineage, LogConfig, LogError, LogEvent};
+use crate::protocol::frame_max;
+use crate::worker::{Admission, reply};
+use crate::{Address, Config, Error, Hints, Listener, WorkerHandle};
+
+/// The leader of one epoch of a log. Share it among threads by reference.
+///
+/// Dropping it fails its appenders and does not block. Followers are sent what has been committed,
+/// within [`Config::linger`], and then look for a leader at the same address.
+#[derive(Debug)]
+pub struct Log {
+    lineage: Lineage,
+    ring: Ring,
+    progress: Arc<Progress>,
+    orders: mpsc::Sender<Order>,
+    pump: Waker,
+    hints: Hints,
+    config: Config,
+    _admission: Admission,
+}
+
+impl Log {
+    /// Leads the last epoch of `lineage`, from that epoch's start on.
+    ///
+    /// Each run of a leader needs an epoch of its own. Store the lineage before calling this.
+    pub fn open(lineage: Lineage, config: &LogConfig) -> Result<(Self, Appender), LogError> {
+        let LogConfig { quorum, channel, hints, .. } = config;
+        channel.validate()?;
+        let Some((_, start)) = lineage.epochs().next_back() else {
+            return Err(LogError::setting("the lineage has no epoch to lead; call `begin_epoch`"));
+        };
+        if !(1..=LogConfig::FOLLOWERS_MAX).contains(quorum) {
+            return Err(LogError::setting(format!(
+                "a quorum of {quorum} is impossible; choose 1 to {}",
+                LogConfig::FOLLOWERS_MAX
+            )));
+        }
+        let admission = WorkerHandle::or_default(hints.worker.as_ref())?.admit();
+        let worker = admission.0.clone();
+        let placement = Placement { pages: channel.pages, node: worker.node() };
+        let mirror = channel.pool()?.mirror(channel.ring_size, placement).map_err(Error::from)?.0;
+        let (producer, consumer) = Ring::private_at(mirror, start).map_err(Error::from)?;
+        let (ring, block_size) = (producer.ring().clone(), lineage.block_size());
+        let mut writer = Writer::new(producer, frame_max(ring.capacity()));
+        if let Some((Some(seal), _)) = lineage.seal_at(start) {
+            writer = writer.with_seal(seal);
+        }
+        let writer = writer.into_shared_with_blocks(block_size);
+        let padding = (block_size > 8).then(|| writer.clone());
+        let (orders, inbox) = mpsc::channel();
+        let mut config = config.clone();
+        config.channel.ring_size = ring.capacity();
+        let hints = Hints { worker: Some(worker.clone()), ..hints.clone() };
+        let (door, channel) = ((lineage.clone(), worker.clone()), config.channel.clone());
+        let settled = worker.ask(move |core, responder| {
+            let settled = core.settle(|site| {
+                let roster = Roster::new(consumer, &config, block_size);
+                let (progress, linger) = (roster.progress.clone(), config.channel.linger);
+                let door = Door::new(door.0, config.channel, door.1);
+                let pump = Pump::new(roster, door, padding, inbox, linger, site.waker);
+                let handles = (progress, pump.waker.clone());
+                Ok((Box::new(pump), handles))
+            });
+            responder.answer(settled);
+        });
+        let (_, (progress, pump)) = block_on(Wait::timeout(channel.connect_timeout), settled)??;
+        let log = Self {
+            lineage,
+            ring,
+            progress,
+            orders,
+            pump,
+            hints,
+            config: channel,
+            _admission: admission,
+        };
+        Ok((log, Appender(writer)))
+    }
+
+    fn order(&self, order: impl FnOnce(&mut Pump) + Send + 'static) {
+        // A pump that has stopped drops it.
+        let _ = self.orders.send(Box::new(order));
+        self.pump.wake_by_ref();
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Pump) -> Result<T, LogError> + Send + 'static,
+    ) -> Result<T, LogError> {
+        let (responder, reply) = reply::pair();
+        self.order(|pump| responder.answer(question(pump)));
+        block_on(Wait::timeout(self.config.connect_timeout), reply)?.ok_or(Error::WorkerStopped)?
+    }
+
+    /// Takes followers at `address` too, and returns it with the real port. Any mix of wires will
+    /// do. The log's hints for a provider apply only to addresses that have one.
+    pub fn listen(&self, address: impl AsRef<str>) -> Result<Address, LogError> {
+        let address: Address = address.as_ref().parse()?;
+        let plain = Hints { worker: self.hints.worker.clone(), ..Hints::default() };
+        let listener =
+            Listener::bind(&address, if address.mode().is_some() { &self.hints } else { &plain })?;
+        self.ask(|pump| {
+            let address = listener.address().clone();
+            pump.door.listeners.push(listener);
+            Ok(address)
+        })
+    }
+
+    /// Makes the follower that writes the leader's own disk, which has the bytes up to `position`:
+    /// as a rule, the epoch's start. It reads the log's ring in place, and is never detached.
+    pub fn follow(&self, id: u64, position: u64) -> Result<Follower, LogError> {
+        self.lineage.check_position(position)?;
+        let tap = self.ask(move |pump| pump.roster.admit_own(id, position))?;
+        Ok(Follower::own(self.lineage.clone(), tap))
+    }
+
+    /// Forgets a follower, so that it no longer counts and is not waited for. One that is still
+    /// running will join again.
+    pub fn remove(&self, id: u64) -> Result<(), LogError> {
+        self.ask(move |pump| {
+            pump.roster.remove(id);
+            Ok(())
+        })
+    }
+
+    /// The lineage that it was opened with.
+    pub fn lineage(&self) -> &Lineage {
+        &self.lineage
+    }
+
+    /// The position after the last committed record.
+    pub fn committed(&self) -> u64 {
+        self.ring.committed()
+    }
+
+    /// The oldest position in the ring.
+    pub fn protect_start(&self) -> u64 {
+        self.ring.protect_start()
+    }
+
+    /// How far a quorum has acknowledged. It is 0 until a quorum has reached this epoch's start,
+    /// and never goes back.
+    #[inline]
+    pub fn quorum(&self) -> u64 {
+        self.progress.quorum()
+    }
+
+    /// The followers, the furthest first.
+    pub fn followers(&self) -> Vec<FollowerStatus> {
+        lock(&self.progress.board).followers.clone()
+    }
+
+    /// How far any `count` followers have acknowledged, or 0 if there are fewer.
+    pub fn reached(&self, count: usize) -> u64 {
+        reached(&lock(&self.progress.board), count)
+    }
+
+    /// Waits until a quorum has acknowledged `position`, and returns how far it has.
+    pub fn wait_quorum(&self, position: u64, wait: Wait) -> Result<u64, LogError> {
+        block_on(wait, self.wait_quorum_async(position))?
+    }
+
+    /// Like [`wait_quorum`](Self::wait_quorum), as a future that is safe to cancel.
+    pub async fn wait_quorum_async(&self, position: u64) -> Result<u64, LogError> {
+        let look = || Some(self.quorum()).filter(|&quorum| quorum >= position);
+        match look() {
+            Some(quorum) => Ok(quorum),
+            None => self.progress.until(|_| look()).await,
+        }
+    }
+
+    /// Waits until any `count` followers have acknowledged `position`, and returns how far they have.
+    pub fn wait_reached(&self, count: usize, position: u64, wait: Wait) -> Result<u64, LogError> {
+        block_on(wait, self.wait_reached_async(count, position))?
+    }
+
+    /// Like [`wait_reached`](Self::wait_reached), as a future that is safe to cancel.
+    pub async fn wait_reached_async(&self, count: usize, position: u64) -> Result<u64, LogError> {
+        self.progress.until(|board| Some(reached(board, count)).filter(|&it| it >= position)).await
+    }
+
+    /// Waits until follower `id` has joined and acknowledged `position`, and returns how far it has.
+    pub fn wait_follower(&self, id: u64, position: u64, wait: Wait) -> Result<u64, LogError> {
+        block_on(wait, self.wait_follower_async(id, position))?
+    }
+
+    /// Like [`wait_follower`](Self::wait_follower), as a future that is safe to cancel.
+    pub async fn wait_follower_async(&self, id: u64, position: u64) -> Result<u64, LogError> {
+        let is_there = |it: &&FollowerStatus| it.id == id && it.acknowledged >= position;
+        self.progress.until(|board| Some(board.followers.iter().find(is_there)?.acknowledged)).await
+    }
+
+    /// Waits for the next event. The latest 1,024 are kept, and each goes to one caller.
+    pub fn next_event(&self, wait: Wait) -> Result<LogEvent, LogError> {
+        block_on(wait, self.next_event_async())?
+    }
+
+    /// Like [`next_event`](Self::next_event), as a future that is safe to cancel.
+    pub async fn next_event_async(&self) -> Result<LogEvent, LogError> {
+        self.progress.until(|board| board.events.pop_front()).await
+    }
+
+    /// Waits until a quorum and every connected follower have acknowledged what has been committed,
+    /// and then gives the followers [`LogError::Ended`]. If the wait ends first, it is only dropped.
+    pub fn close(self, wait: Wait) -> Result<(), LogError> {
+        let end = self.committed();
+        let lacks = |it: &FollowerStatus| {
+            it.acknowledged < end
+                && matches!(it.state, FollowerState::Live | FollowerState::CatchingUp)
+        };
+        let is_whole = |board: &mut Board| {
+            (self.quorum() >= end && !board.followers.iter().any(lacks)).then_some(())
+        };
+        block_on(wait, self.progress.until(is_whole))??;
+        self.order(|pump| _ = pump.begin_closing(Ok(())));
+        Ok(())
+    }
+}
+
+fn reached(board: &Board, count: usize) -> u64 {
+    board.followers.get(count.max(1) - 1).map_or(0, |follower| follower.acknowledged)
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.order(|pump| _ = pump.begin_closing(Err(Fault::WorkerStopped)));
+    }
+}
+
+/// Appends to a [`Log`], in place and with no lock. Give each thread a clone.
+///
+/// A record's position is that of its end, and is known as soon as it is reserved. Records are in
+/// the order of their reservation, and a slot that is dropped becomes padding.
+#[derive(Clone, Debug)]
+pub struct Appender(SharedWriter);
+
+impl Appender {
+    /// The largest record: a little under half of the ring.
+    pub fn record_size_max(&self) -> usize {
+        self.0.message_size_max()
+    }
+
+    /// Waits for room for a record of `len` bytes. There is none while a ring's worth lacks a quorum.
+    #[inline(always)]
+    pub fn reserve(&mut self, len: usize) -> Result<SharedSlot<'_>, SendError> {
+        self.reserve_with(len, Wait::Forever)
+    }
+
+    /// Like [`reserve`](Self::reserve), but waits only as `wait` allows.
+    #[inline(always)]
+    pub fn reserve_with(&mut self, len: usize, wait: Wait) -> Result<SharedSlot<'_>, SendError> {
+        self.0.reserve_mut(len, wait)
+    }
+
+    /// Like [`reserve`](Self::reserve), as a future that is safe to cancel.
+    #[inline]
+    pub async fn reserve_async(&mut self, len: usize) -> Result<SharedSlot<'_>, SendError> {
+        let writer = &self.0;
+        poll_fn(|context| writer.poll_reserve(len, context.waker())).await
+    }
+
+    /// Copies `record` into the ring, waiting for room, and returns its position.
+    #[inline]
+    pub fn append(&mut self, record: &[u8]) -> Result<u64, SendError> {
+        let mut slot = self.reserve(record.len())?;
+        slot.copy_from_slice(record);
+        Ok(slot.commit())
+    }
+}
