@@ -56,6 +56,14 @@ pub fn all() -> Vec<Cell> {
             ..cell(Some(link), test, 64, &[Alone])
         });
     }
+    for link in [Link::Local, Link::Tcp].map(Some) {
+        cells.extend([64, 4 << 10].map(|size| cell(link, Replicate, size, &[Channel])));
+        #[cfg(feature = "peers")]
+        cells.push(Cell {
+            job: Job { followers: 3, quorum: 2, ..Job::new(Replicate, 128) },
+            ..cell(link, Replicate, 128, &[Tokio, Zeromq])
+        });
+    }
     cells
 }
 
@@ -67,8 +75,11 @@ impl Cell {
         if self.style.mode != Style::PLAIN.mode {
             name += &format!(", {:?}", self.style.mode).to_lowercase();
         }
-        for (count, what) in [(self.job.producers, "producers"), (self.style.channels, "channels")]
-        {
+        for (count, what) in [
+            (self.job.producers, "producers"),
+            (self.style.channels, "channels"),
+            (self.job.followers, "followers"),
+        ] {
             name.extend((count > 1).then(|| format!(", {count} {what}")));
         }
         name
@@ -111,6 +122,10 @@ pub enum Rival {
     ArrayQueue,
     #[cfg(feature = "peers")]
     Zeromq,
+    #[cfg(feature = "peers")]
+    Tokio,
+    /// A plain channel of ringwire's
+    Channel,
     /// ringwire itself, with one channel
     Alone,
 }
@@ -163,7 +178,16 @@ impl Rival {
         }
         pin(cores()[0])?;
         let job = cell.job;
+        #[cfg(feature = "peers")]
+        if job.followers > 1 {
+            return crate::replicas::lead(self, job, length);
+        }
         let in_process = || match self {
+            Self::Channel => Target::on(cell.link.unwrap_or(Link::Local), None)?.measure(
+                as_messages(job),
+                cell.style,
+                length,
+            ),
             Self::Mimalloc => allocator::run(job, length),
             Self::Rtrb => threads::rtrb(job, length),
             Self::ArrayQueue => threads::array_queue(job, length),
@@ -175,6 +199,10 @@ impl Rival {
     pub fn follow(self, job: Job) -> Result<()> {
         fn follow<C: Contender>(job: Job) -> Result<()> {
             C::accept(job)?.follow(job)
+        }
+        #[cfg(feature = "peers")]
+        if job.test == Test::Replicate {
+            return crate::replicas::follow(self, job);
         }
         dispatch!(self, follow(job), anyhow::bail!("{self:?} runs in one process"))
     }

@@ -8,6 +8,8 @@ mod bare_socket;
 mod cells;
 mod distance;
 mod libfabric;
+#[cfg(feature = "peers")]
+mod replicas;
 mod threads;
 #[cfg(feature = "peers")]
 mod zeromq;

@@ -14,7 +14,7 @@ type Message = [u8; 64];
 struct End<T>(T);
 
 fn run(
-    mut posts: Vec<impl Post>,
+    mut posts: Vec<impl Post + Send>,
     mut source: impl Collect,
     job: Job,
     length: Length,

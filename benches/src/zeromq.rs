@@ -10,16 +10,20 @@ pub struct ZeroMq {
     received: zmq::Message,
 }
 
+pub fn pair(context: &zmq::Context) -> Result<zmq::Socket> {
+    let socket = context.socket(zmq::PAIR)?;
+    // As much buffering as a default ring gives.
+    socket.set_sndhwm(1 << 16)?;
+    socket.set_rcvhwm(1 << 16)?;
+    socket.set_rcvtimeo(20_000)?;
+    socket.set_linger(1000)?;
+    Ok(socket)
+}
+
 impl ZeroMq {
     fn new() -> Result<Self> {
         unpin()?;
-        let socket = zmq::Context::new().socket(zmq::PAIR)?;
-        // As much buffering as a default ring gives.
-        socket.set_sndhwm(1 << 16)?;
-        socket.set_rcvhwm(1 << 16)?;
-        socket.set_rcvtimeo(20_000)?;
-        socket.set_linger(1000)?;
-        Ok(Self { socket, received: zmq::Message::new() })
+        Ok(Self { socket: pair(&zmq::Context::new())?, received: zmq::Message::new() })
     }
 }
 

@@ -6,8 +6,10 @@ mod calls;
 mod connecting;
 mod embedding;
 mod endings;
+mod fencing;
 mod grants;
 mod inside;
+mod log;
 mod many;
 mod memory;
 mod messages;
@@ -49,6 +51,8 @@ fn main() {
         calls::CASES,
         embedding::CASES,
         inside::CASES,
+        log::CASES,
+        fencing::CASES,
         many::CASES,
         grants::CASES,
         transfers::CASES,

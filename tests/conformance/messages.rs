@@ -8,6 +8,7 @@ use ringwire::{Config, Receiver, RecvError, SendError, Sender, Wait};
 use crate::support::*;
 
 crate::cases![
+    checksums_pass_good_messages_and_stop_at_a_damaged_one,
     every_size_with_small_rings,
     every_size_with_default_rings,
     both_directions_full,
@@ -210,5 +211,46 @@ fn a_parked_worker_always_wakes(wire: Wire) {
         assert!(*receiver.recv().unwrap() == payload(serial, 64));
     }
     drop(sender);
+    peer.finish();
+}
+
+fn checksums_pass_good_messages_and_stop_at_a_damaged_one(wire: Wire) {
+    let mut peer = wire.spawn(|host| {
+        let (_sender, mut receiver) = host.listen().accept().unwrap();
+        assert!(receiver.endpoint().config().checksums, "one side's choice holds for both");
+        for serial in 0..many(2000) {
+            assert!(*receiver.recv().unwrap() == payload(serial, scramble(serial) % 3000));
+        }
+        host.hear();
+        assert_eq!(receiver.recv().unwrap_err(), ringwire::Fault::Checksum.into());
+    });
+    // Polled, so that nothing leaves between a commit and the damage.
+    let worker = ringwire::Worker::new().unwrap();
+    let hints = ringwire::Hints { worker: Some(worker.handle()), ..wire.hints() };
+    let mut endpoint = ringwire::ActiveEndpoint::new(peer.hear(), &hints).unwrap();
+    endpoint.config_mut().checksums = true;
+    small_rings(endpoint.config_mut());
+    let mut sender = endpoint.connect(&[]).unwrap().split().0;
+    for serial in 0..many(2000) / 2 {
+        let mut batch = sender.batch();
+        batch.push(&payload(serial, scramble(serial) % 3000)).unwrap();
+        batch.commit();
+    }
+    let sender = sender.into_shared();
+    for serial in many(2000) / 2..many(2000) {
+        drop(sender.reserve(serial % 50));
+        sender.send(&payload(serial, scramble(serial) % 3000)).unwrap();
+    }
+    sender.wait_released(u64::MAX - 1, ringwire::Wait::Forever).unwrap();
+    let mut slot = sender.reserve(100).unwrap();
+    let byte = &raw mut slot[50];
+    slot.commit();
+    #[allow(unsafe_code)]
+    // SAFETY: the ring is mapped, and no one reads it until the peer is told to.
+    unsafe {
+        byte.write_volatile(!byte.read_volatile());
+    }
+    peer.say("go");
+    sender.flush().unwrap_or(());
     peer.finish();
 }

@@ -1,5 +1,7 @@
 //! Both ends of a benchmark over a channel, with default settings and one commit per message.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use ringwire::{
@@ -10,12 +12,12 @@ use ringwire::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::bulk::{self, Transfers};
-use super::callback;
 use super::styles::{self, Tasks};
+use super::{callback, replicate};
 use crate::harness::{self, Duplex, Job, Length, Measurement, Test, announce, pin};
 
 /// How long a client may take to make a connection that it has promised.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
+pub(super) const PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
 pub(super) struct Ends(pub(super) Sender, pub(super) Receiver);
 
@@ -68,7 +70,7 @@ impl Style {
     pub const PLAIN: Self = Self { mode: Mode::Poll, channels: 1 };
 
     /// The hints that choose its worker, given the one that this thread polls.
-    fn hints(self, polled: Option<&Worker>) -> Result<Hints> {
+    pub(super) fn hints(self, polled: Option<&Worker>) -> Result<Hints> {
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
         let worker = match polled.filter(|_| self.mode == Mode::Poll) {
@@ -79,18 +81,19 @@ impl Style {
     }
 }
 
-fn encode(Job { test, size, producers }: Job, Style { mode, channels }: Style) -> String {
-    format!("{test:?} {mode:?} {size} {producers} {channels}")
+pub(super) fn encode(job: Job, Style { mode, channels }: Style) -> String {
+    let Job { test, size, producers, has_disk, .. } = job;
+    format!("{test:?} {mode:?} {size} {producers} {channels} {has_disk}")
 }
 
 fn decode(private_data: &[u8]) -> Option<(Job, Style)> {
     let words: Vec<_> = str::from_utf8(private_data).ok()?.split(' ').collect();
-    let &[test, mode, size, producers, channels] = &words[..] else { return None };
+    let &[test, mode, size, producers, channels, has_disk] = &words[..] else { return None };
     let count = |text: &str| text.parse::<u16>().ok().map(usize::from);
     let job = Job {
-        test: Test::from_str(test, true).ok()?,
-        size: size.parse().ok()?,
         producers: count(producers)?,
+        has_disk: has_disk.parse().ok()?,
+        ..Job::new(Test::from_str(test, true).ok()?, size.parse().ok()?)
     };
     Some((job, Style { mode: Mode::from_str(mode, true).ok()?, channels: count(channels)? }))
 }
@@ -137,6 +140,9 @@ pub struct ServeOptions {
     /// Exit after one measurement
     #[arg(long)]
     once: bool,
+    /// Where to write, for `bench replicate --dir`
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
 }
 
 /// Runs `ringwire serve`.
@@ -148,16 +154,21 @@ pub fn serve(options: &ServeOptions) -> Result<()> {
     announce(listener.address());
     if options.once {
         // Its parent connects at once, or has died.
-        return follow(&listener, &polled, Wait::timeout(PATIENCE));
+        return follow(&listener, &polled, options.dir.clone(), Wait::timeout(PATIENCE));
     }
     loop {
-        if let Err(error) = follow(&listener, &polled, Wait::Forever) {
+        if let Err(error) = follow(&listener, &polled, options.dir.clone(), Wait::Forever) {
             eprintln!("ringwire: {error:#}");
         }
     }
 }
 
-fn follow(listener: &Listener, polled: &Worker, wait: Wait) -> Result<()> {
+fn follow(
+    listener: &Listener,
+    polled: &Worker,
+    directory: Option<PathBuf>,
+    wait: Wait,
+) -> Result<()> {
     let request = listener.next_request(wait)?;
     let client = request.peer_address().clone();
     let Some((job, style)) = decode(request.private_data()) else {
@@ -173,6 +184,9 @@ fn follow(listener: &Listener, polled: &Worker, wait: Wait) -> Result<()> {
         (Test::Read | Test::Write, _) => bulk::grant(&mut channel.into(), job),
         (Test::Transfer, _) => {
             harness::follow(&mut Transfers::new(&mut channel.into(), job)?, rate)
+        }
+        (Test::Replicate, mode) => {
+            replicate::follow(channel.split().1, job, mode, directory.as_deref())
         }
         (Test::Rpc, _) => styles::answer(&Rpc::new(channel)),
         _ if job.producers > 1 => styles::follow_producers(channel.into(), job),

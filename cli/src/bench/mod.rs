@@ -3,11 +3,13 @@
 mod bulk;
 mod callback;
 mod channel;
+mod replicate;
 mod report;
 mod styles;
 
 use std::io::{self, Write};
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -48,12 +50,21 @@ pub struct Options {
     /// How both processes use their channel
     #[arg(long, ignore_case = true, default_value = "poll")]
     mode: Mode,
-    /// How many threads send, in the rate test
+    /// How many threads send, in the rate and replicate tests
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
     producers: u16,
     /// How many channels are open, all but one of them idle
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     channels: u16,
+    /// How many processes follow the log, in the replicate test
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=64))]
+    followers: u16,
+    /// How many of them must acknowledge [default: a majority]
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..))]
+    quorum: Option<u16>,
+    /// Have followers write here, with O_DIRECT and fdatasync, before they acknowledge
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
     /// The address of this machine to run on [default: loopback; for verbs, the device's]
     #[arg(long, value_name = "ADDR")]
     host: Option<String>,
@@ -68,8 +79,8 @@ pub struct Options {
 /// Where the follower is.
 #[derive(Clone, Debug)]
 pub enum Target {
-    /// A child that is started to listen here.
-    Child(String),
+    /// Children that are started to listen here, and the directory for their files.
+    Child(String, Option<PathBuf>),
     /// A `ringwire serve` that runs already.
     Remote(Address),
 }
@@ -78,7 +89,9 @@ impl Target {
     /// A child on `link`.
     pub fn on(link: Link, host: Option<&str>) -> Result<Self> {
         let scheme = match link {
-            Link::Local => return Ok(Self::Child(format!("local://bench-{}", std::process::id()))),
+            Link::Local => {
+                return Ok(Self::Child(format!("local://bench-{}", std::process::id()), None));
+            }
             Link::Tcp => "tcp",
             Link::Verbs => "verbs",
         };
@@ -89,16 +102,19 @@ impl Target {
             None => "127.0.0.1".into(),
         };
         let is_bare_v6 = host.parse::<std::net::Ipv6Addr>().is_ok();
-        Ok(Self::Child(if is_bare_v6 {
-            format!("{scheme}://[{host}]:0")
-        } else {
-            format!("{scheme}://{host}:0")
-        }))
+        Ok(Self::Child(
+            if is_bare_v6 {
+                format!("{scheme}://[{host}]:0")
+            } else {
+                format!("{scheme}://{host}:0")
+            },
+            None,
+        ))
     }
 
     fn link_name(&self) -> &str {
         let url = match self {
-            Self::Child(url) => url,
+            Self::Child(url, _) => url,
             Self::Remote(address) => address.as_ref(),
         };
         url.split_once(':').map_or(url, |(scheme, _)| scheme)
@@ -107,18 +123,29 @@ impl Target {
     /// Runs one cell.
     pub fn measure(&self, job: Job, style: Style, length: Length) -> Result<Measurement> {
         pin(cores()[0])?;
-        match self {
-            _ if matches!(job.test, Test::Pool | Test::Handoff) => {
-                let pool = ringwire::Pool::global()?;
-                churn::run(job, length, || Ok(pool.try_take(job.size)?))
-            }
-            Self::Remote(address) => channel::lead(address.as_ref(), job, style, length),
-            Self::Child(url) => {
-                let follower = Follower::start(&["serve", url, "--once"])?;
-                let measurement = channel::lead(&follower.address, job, style, length)?;
-                follower.finish().map(|()| measurement)
-            }
+        if matches!(job.test, Test::Pool | Test::Handoff) {
+            let pool = ringwire::Pool::global()?;
+            return churn::run(job, length, || Ok(pool.try_take(job.size)?));
         }
+        let lead = |servers: &[&str]| match job.test {
+            Test::Replicate => replicate::lead(servers, job, style, length),
+            _ => channel::lead(servers[0], job, style, length),
+        };
+        let (url, directory) = match self {
+            Self::Remote(address) => return lead(&[address.as_ref()]),
+            Self::Child(url, directory) => {
+                (url, directory.as_ref().map(|it| format!("--dir={}", it.display())))
+            }
+        };
+        let start = |index| {
+            let url = if url.starts_with("local") { format!("{url}-{index}") } else { url.clone() };
+            let arguments: Vec<_> =
+                ["serve", &url, "--once"].into_iter().chain(directory.as_deref()).collect();
+            Follower::start_nth(index, &arguments)
+        };
+        let followers = (0..job.followers).map(start).collect::<Result<Vec<_>>>()?;
+        let measurement = lead(&followers.iter().map(|it| &*it.address).collect::<Vec<_>>())?;
+        followers.into_iter().try_for_each(Follower::finish).map(|()| measurement)
     }
 }
 
@@ -170,18 +197,46 @@ pub fn run(options: &Options) -> Result<()> {
         matches!(options.mode, Mode::Poll | Mode::Worker),
     );
     let all_are = |tests: &[Test]| jobs.iter().all(|(test, _)| tests.contains(test));
+    let replicates = all_are(&[Test::Replicate]);
+    let (followers, has_disk) = (usize::from(options.followers), options.dir.is_some());
+    let quorum = options.quorum.map_or(followers / 2 + 1, usize::from);
     ensure!(
-        blocks || all_are(&[Test::Latency, Test::Rate]),
+        blocks
+            || all_are(&[Test::Latency, Test::Rate])
+            || (replicates && style.mode == Mode::Async),
         "this --mode is for the latency and rate tests"
     );
     ensure!(
-        options.producers == 1 || (blocks && all_are(&[Test::Rate])),
-        "--producers is for the rate test, with --mode poll or worker"
+        options.producers == 1 || (blocks && all_are(&[Test::Rate, Test::Replicate])),
+        "--producers is for the rate and replicate tests, with --mode poll or worker"
     );
+    ensure!(quorum <= followers, "a --quorum of {quorum} needs at least as many --followers");
+    ensure!(
+        replicates || (followers == 1 && !has_disk),
+        "--followers and --dir are for the replicate test"
+    );
+    ensure!(
+        !replicates || style.channels == 1,
+        "the replicate test has no --channels; use --followers"
+    );
+    ensure!(followers == 1 || options.connect.is_none(), "--connect reaches one follower");
+    for target in &mut targets {
+        if let (Target::Child(_, directory), Some(chosen)) = (target, &options.dir) {
+            replicate::create_file(chosen)?;
+            *directory = Some(chosen.clone());
+        }
+    }
     let mut report = Report::new(options.json);
     for target in &targets {
         for &(test, size) in &jobs {
-            let job = Job { test, size, producers: options.producers.into() };
+            let job = Job {
+                test,
+                size,
+                producers: options.producers.into(),
+                followers,
+                quorum,
+                has_disk,
+            };
             report.add(target.link_name(), job, &target.measure(job, style, length)?)?;
         }
     }

@@ -7,6 +7,9 @@ use serde_json::json;
 use crate::harness::{Job, Measurement, Test};
 use crate::show_size;
 
+const QUANTILES: [(&str, f64); 5] =
+    [("p50_ns", 0.5), ("p90_ns", 0.9), ("p99_ns", 0.99), ("p999_ns", 0.999), ("max_ns", 1.0)];
+
 pub(super) struct Report {
     json: bool,
     has_heading: bool,
@@ -20,7 +23,7 @@ impl Report {
     pub(super) fn add(
         &mut self,
         link: &str,
-        Job { test, size, .. }: Job,
+        Job { test, size, followers, quorum, .. }: Job,
         result: &Measurement,
     ) -> io::Result<()> {
         let mut out = io::stdout();
@@ -33,25 +36,26 @@ impl Report {
             .into_iter()
             .zip(result.pss_mib)
             .for_each(|(line, pss)| _ = line.insert("pss_mib".into(), pss.into()));
-        let text = if test == Test::Latency {
+        // A commit takes a whole round trip.
+        let trips = if test == Test::Replicate { 2.0 } else { 1.0 };
+        let quantile_ns = |quantile| trips * result.one_way_quantile_ns(quantile);
+        let [median, tail] = [0.5, 0.99].map(quantile_ns);
+        let mut text = if test == Test::Latency {
             let mean = result.one_way_ns();
             line["one_way_ns"] = json!(mean);
-            for (key, quantile) in [
-                ("p50_ns", 0.5),
-                ("p90_ns", 0.9),
-                ("p99_ns", 0.99),
-                ("p999_ns", 0.999),
-                ("max_ns", 1.0),
-            ] {
-                line[key] = json!(result.one_way_quantile_ns(quantile));
-            }
-            let [median, tail] = [0.5, 0.99].map(|quantile| result.one_way_quantile_ns(quantile));
             format!("{mean:9.0} ns one way (p50 {median:.0}, p99 {tail:.0})")
         } else {
             let (rate, gigabytes) = (result.rate(), result.rate() * size as f64 / 1e9);
             (line["msgs_per_sec"], line["gb_per_sec"]) = (json!(rate), json!(gigabytes));
             format!("{:9.3} M msg/s {gigabytes:8.2} GB/s", rate / 1e6)
         };
+        if test == Test::Replicate {
+            (line["followers"], line["quorum"]) = (json!(followers), json!(quorum));
+            text += &format!("; a commit takes {median:.0} ns (p99 {tail:.0})");
+        }
+        for (key, quantile) in QUANTILES.into_iter().filter(|_| !result.round_trips.is_empty()) {
+            line[key] = json!(quantile_ns(quantile));
+        }
         if self.json {
             writeln!(out, "{line}")
         } else {

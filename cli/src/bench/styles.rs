@@ -28,12 +28,16 @@ impl Wake for Unpark {
 
 impl Tasks {
     pub(super) fn new(ends: Ends) -> Self {
-        Self(ends, Arc::new(Unpark(thread::current())).into())
+        Self(ends, thread_waker())
     }
 }
 
+pub(super) fn thread_waker() -> Waker {
+    Arc::new(Unpark(thread::current())).into()
+}
+
 #[inline(always)]
-fn execute<T>(waker: &Waker, future: impl Future<Output = T>) -> T {
+pub(super) fn execute<T>(waker: &Waker, future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     loop {
         match future.as_mut().poll(&mut Context::from_waker(waker)) {

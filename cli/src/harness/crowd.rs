@@ -1,13 +1,13 @@
 //! Times several producers and one consumer. Each producer's serial numbers start with its own.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::{Pattern, Patterned, process, with_best_pattern};
 
 const SERIAL_BITS: u32 = 48;
 
 /// One producer's end. Implementations must be inlined.
-pub trait Post: Send {
+pub trait Post {
     /// Sends a message of `len` bytes that `fill` writes.
     fn post(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()>;
 }
@@ -21,7 +21,7 @@ pub trait Collect {
 /// Sends `count` messages in all, from a thread for each of `posts`, while `meanwhile` runs here.
 /// One producer is pinned to the first core; more go where the system puts them.
 pub fn produce(
-    posts: &mut [impl Post],
+    posts: &mut [impl Post + Send],
     size: usize,
     count: u64,
     meanwhile: impl FnOnce() -> Result<()>,
@@ -34,7 +34,7 @@ pub fn produce(
             let serials = first..first + (count + producer) / producers;
             scope.spawn(move || {
                 if producers == 1 { process::pin(process::cores()[0]) } else { process::unpin() }?;
-                with_best_pattern(Producing { post, size, serials })
+                produce_here(post, size, serials)
             })
         };
         let threads: Vec<_> = posts.iter_mut().zip(0..).map(spawn).collect();
@@ -43,14 +43,44 @@ pub fn produce(
     })
 }
 
+/// Sends the messages with these serial numbers, from this thread.
+pub fn produce_here(
+    post: &mut impl Post,
+    size: usize,
+    serials: std::ops::Range<u64>,
+) -> Result<()> {
+    with_best_pattern(Producing { post, size, serials })
+}
+
 /// Receives and checks what [`produce`] sends.
 pub fn consume(source: &mut impl Collect, size: usize, producers: usize, count: u64) -> Result<()> {
-    with_best_pattern(Consuming {
-        source,
-        size,
-        next: (0..producers as u64).map(|it| it << SERIAL_BITS).collect(),
-        count,
-    })
+    with_best_pattern(Consuming { source, order: Order::new(size, producers), count })
+}
+
+/// The serial number that is next from each producer.
+pub struct Order {
+    pub(super) size: usize,
+    next: Vec<u64>,
+}
+
+impl Order {
+    /// For messages of `size` bytes.
+    pub fn new(size: usize, producers: usize) -> Self {
+        Self { size, next: (0..producers as u64).map(|it| it << SERIAL_BITS).collect() }
+    }
+
+    pub(super) fn restart(&mut self) {
+        *self = Self::new(self.size, self.next.len());
+    }
+
+    /// Whether `bytes` are some producer's next message.
+    #[inline(always)]
+    pub(super) fn check(&mut self, pattern: impl Pattern, bytes: &[u8]) -> bool {
+        let first = bytes.first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+        let Some(next) = self.next.get_mut((first >> SERIAL_BITS) as usize) else { return false };
+        *next += 1;
+        bytes.len() == self.size && pattern.check(bytes, *next - 1)
+    }
 }
 
 struct Producing<'a, P> {
@@ -77,8 +107,7 @@ impl<P: Post> Patterned for Producing<'_, P> {
 
 struct Consuming<'a, C> {
     source: &'a mut C,
-    size: usize,
-    next: Vec<u64>,
+    order: Order,
     count: u64,
 }
 
@@ -90,15 +119,9 @@ impl<C: Collect> Patterned for Consuming<'_, C> {
         for _ in 0..self.count {
             let checked = self.source.collect(
                 #[inline(always)]
-                |bytes| {
-                    let next = self.next.get_mut(
-                        (u64::from_le_bytes(*bytes.first_chunk()?) >> SERIAL_BITS) as usize,
-                    )?;
-                    *next += 1;
-                    (bytes.len() == self.size && pattern.check(bytes, *next - 1)).then_some(())
-                },
+                |bytes| self.order.check(pattern, bytes),
             );
-            checked?.context("a message arrived damaged or out of its producer's order")?;
+            ensure!(checked?, "a message arrived damaged or out of its producer's order");
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ pub mod crowd;
 mod pattern;
 pub mod pipeline;
 mod process;
+pub mod replica;
 
 use std::time::{Duration, Instant};
 
@@ -49,6 +50,8 @@ pub enum Test {
     Transfer,
     /// Requests and replies, many in flight
     Rpc,
+    /// Records per second to a quorum of followers, and the time of a lone commit
+    Replicate,
 }
 
 /// What both processes must know.
@@ -60,12 +63,18 @@ pub struct Job {
     pub size: usize,
     /// How many threads send.
     pub producers: usize,
+    /// How many processes follow a log.
+    pub followers: usize,
+    /// How many of them must acknowledge.
+    pub quorum: usize,
+    /// Whether they write to disk first.
+    pub has_disk: bool,
 }
 
 impl Job {
-    /// With one producer.
+    /// With one of everything, and no disk.
     pub fn new(test: Test, size: usize) -> Self {
-        Self { test, size, producers: 1 }
+        Self { test, size, producers: 1, followers: 1, quorum: 1, has_disk: false }
     }
 }
 
@@ -85,7 +94,7 @@ pub struct Measurement {
     pub count: u64,
     /// How long they took.
     pub elapsed: Duration,
-    /// Each round trip, in nanoseconds.
+    /// Each round trip or lone commit, in nanoseconds.
     pub round_trips: Histogram<u64>,
     /// With idle channels beside it, the memory of the leading process, counting a mirror once.
     pub pss_mib: Option<f64>,

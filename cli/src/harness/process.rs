@@ -18,9 +18,16 @@ fn allowed() -> &'static CpuSet {
 
 /// The cores for the leader and the follower: the process's first two, or its only one twice.
 pub fn cores() -> [usize; 2] {
-    let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed().is_set(core));
-    let first = cores.next().unwrap_or(0);
-    [first, cores.next().unwrap_or(first)]
+    [allowed_cores().next().unwrap_or(0), follower_core(0)]
+}
+
+fn allowed_cores() -> impl Iterator<Item = usize> + Clone {
+    (0..CpuSet::MAX_CPU).filter(|&core| allowed().is_set(core))
+}
+
+/// Followers take turns at the cores after the first.
+fn follower_core(index: usize) -> usize {
+    allowed_cores().skip(1).cycle().nth(index).or(allowed_cores().next()).unwrap_or(0)
 }
 
 /// Lets this thread run on any of the process's cores again.
@@ -54,8 +61,13 @@ pub struct Follower {
 impl Follower {
     /// Starts it with `arguments` and `--core`, and waits for it to [`announce`] itself.
     pub fn start(arguments: &[&str]) -> Result<Self> {
+        Self::start_nth(0, arguments)
+    }
+
+    /// Like [`start`](Self::start), for one of several.
+    pub fn start_nth(index: usize, arguments: &[&str]) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(arguments).args(["--core", &cores()[1].to_string()]);
+        command.args(arguments).args(["--core", &follower_core(index).to_string()]);
         // So that it starts with all of this process's cores.
         unpin()?;
         let mut child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn()?;

@@ -1,0 +1,62 @@
+//! Times any way of replicating records: one leader writes each, and every follower checks each.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::crowd::{self, Order, Post};
+use super::{Job, Length, Measurement, Pattern, measure};
+
+/// How long lone commits are timed.
+const COMMIT_TIME: Duration = Duration::from_millis(100);
+
+/// The leader's end. Implementations must be inlined.
+pub trait Leader: Post {
+    /// Posts `count` records in all, from the job's producers.
+    #[inline(always)]
+    fn post_many(&mut self, job: Job, count: u64) -> Result<()>
+    where
+        Self: Sized,
+    {
+        crowd::produce_here(self, job.size, 0..count)
+    }
+
+    /// Waits until any `count` followers have acknowledged what has been posted.
+    fn settle(&mut self, count: usize) -> Result<()>;
+}
+
+/// Measures the rate up to a quorum's acknowledgement, and then the time of lone commits.
+pub fn lead(leader: &mut impl Leader, job: Job, length: Length) -> Result<Measurement> {
+    let mut measurement = measure(length, |count| {
+        begin_round(leader, job)?;
+        Measurement::of(count, || {
+            leader.post_many(job, count).and_then(|()| leader.settle(job.quorum))
+        })
+    })?;
+    begin_round(leader, job)?;
+    let (began, mut serial) = (Instant::now(), 0);
+    while began.elapsed() < COMMIT_TIME {
+        let start = Instant::now();
+        crowd::produce_here(leader, job.size, serial..serial + 1)?;
+        leader.settle(job.quorum)?;
+        measurement.round_trips.saturating_record(start.elapsed().as_nanos() as u64);
+        serial += 1;
+    }
+    leader.settle(job.followers).map(|()| measurement)
+}
+
+/// A record of another size starts the serial numbers again.
+fn begin_round(leader: &mut impl Leader, job: Job) -> Result<()> {
+    leader.post(job.size ^ 1, |_| ())?;
+    leader.settle(job.followers)
+}
+
+/// Checks the next of the records that [`lead`] posts.
+#[inline(always)]
+pub fn check(order: &mut Order, pattern: impl Pattern, record: &[u8]) -> Result<()> {
+    if !order.check(pattern, record) {
+        ensure!(record.len() == order.size ^ 1, "a record arrived damaged or out of order");
+        order.restart();
+    }
+    Ok(())
+}
