@@ -1,9 +1,10 @@
 //! One ring's bytes for several readers, with no copy.
 #![allow(unsafe_code)]
 
+use ringwire_mr::{MemoryError, Mirror};
 use ringwire_sync::{Ordering, model_has_failed};
 
-use crate::{Consumer, Fault, Ring, Side};
+use crate::{Consumer, Fault, Ring, Seal, SharedWriter, Side, Writer};
 
 /// The reading side of a ring, which lends its bytes to *taps*: consumers with positions, endings
 /// and wake-ups of their own. It releases nothing that a tap can still read.
@@ -11,12 +12,33 @@ use crate::{Consumer, Fault, Ring, Side};
 pub struct Fanout {
     consumer: Consumer,
     taps: Vec<Ring>,
+    seal: Option<Seal>,
 }
 
 impl Fanout {
-    /// Takes over `consumer`.
-    pub fn new(consumer: Consumer) -> Self {
-        Self { consumer, taps: Vec::new() }
+    /// Makes a ring of records from position `start` on, for wires that keep `slack` bytes free.
+    ///
+    /// The records come in groups that end at multiples of `block_size`. A group ends by itself each
+    /// eighth of the ring, and otherwise by [`SharedWriter::end_group`]. With a `seal` they get their
+    /// checksums here, many at a time, which takes half as long as at each commit.
+    ///
+    /// # Panics
+    ///
+    /// Unless `block_size` is a power of two from 8 to a sixteenth of the ring that divides `start`.
+    pub fn new(
+        mirror: Mirror,
+        start: u64,
+        slack: usize,
+        block_size: usize,
+        seal: Option<Seal>,
+    ) -> Result<(SharedWriter, Self), MemoryError> {
+        assert!(block_size.is_power_of_two() && (8..=mirror.capacity() / 16).contains(&block_size));
+        assert!(start.is_multiple_of(block_size as u64));
+        let (producer, consumer) = Ring::private_at(mirror, start)?;
+        Ok((
+            Writer::new(producer, slack).into_groups(block_size),
+            Self { consumer, taps: Vec::new(), seal },
+        ))
     }
 
     /// The ring.
@@ -59,6 +81,10 @@ impl Fanout {
         let before = self.committed();
         self.consumer.refresh();
         if self.committed() != before {
+            if let Some(seal) = self.seal {
+                // SAFETY: the writer has done with these whole records, and no tap has seen them.
+                unsafe { self.ring().storage.seal(before..self.committed(), seal) };
+            }
             self.taps.iter().for_each(|tap| show(tap, self.committed()));
         }
         self.committed() != before

@@ -234,7 +234,7 @@ impl Storage {
     ///
     /// # Safety
     ///
-    /// The range is the caller's to write, and it has filled it with whole records.
+    /// The range is the caller's to write, and is filled with whole records.
     #[inline]
     pub(crate) unsafe fn seal(
         &self,

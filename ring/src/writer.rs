@@ -137,21 +137,10 @@ impl Writer {
 
     /// Lets many threads write.
     pub fn into_shared(self) -> SharedWriter {
-        self.into_shared_with_blocks(HEADER)
+        self.into_groups(HEADER)
     }
 
-    /// Like [`into_shared`](Self::into_shared), with records in groups that end at multiples of
-    /// `block_size`. A group ends by itself each eighth of the ring, and otherwise by
-    /// [`SharedWriter::end_group`].
-    ///
-    /// # Panics
-    ///
-    /// Unless `block_size` is a power of two from 8 to a sixteenth of the ring.
-    pub fn into_shared_with_blocks(self, block_size: usize) -> SharedWriter {
-        assert!(
-            block_size.is_power_of_two()
-                && (HEADER..=self.ring().capacity() / 16).contains(&block_size)
-        );
+    pub(crate) fn into_groups(self, block_size: usize) -> SharedWriter {
         SharedWriter::new(self.producer, self.len_max, self.stride, self.seal, block_size)
     }
 

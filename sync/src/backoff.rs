@@ -11,6 +11,8 @@ const OUSTED: Duration = Duration::from_micros(500);
 const SPIN: Duration = Duration::from_micros(25);
 /// How long an ousted thread spins before it sleeps: about what a sleep and wake-up cost.
 const SPIN_CROWDED: Duration = Duration::from_micros(2);
+/// The scheduler can refuse a yield, and another waiter can give the core straight back.
+const DOUBTS: u32 = 16;
 const CROWDED_MIN: Duration = Duration::from_millis(1);
 const CROWDED_MAX: Duration = Duration::from_secs(1);
 const SPINS_PER_CLOCK_READ: u32 = 32;
@@ -19,8 +21,8 @@ const SPINS_PER_CLOCK_READ: u32 = 32;
 enum Core {
     /// Spin, and yield rarely.
     Alone,
-    /// Other waiters take turns here: yield every time.
-    Shared,
+    /// Other waiters take turns here: yield every time, until this many yields have run no one.
+    Shared { doubts_left: u32 },
     /// A yield would cost a time slice, whereas a sleeper is run as soon as it is woken: sleep.
     Crowded { until: Instant },
 }
@@ -81,9 +83,12 @@ impl Backoff {
         }
         let back = Instant::now();
         self.clock = Some((began, back));
-        CORE.set(match back - now {
-            away if away < SWITCHED => Core::Alone,
-            away if away < OUSTED => Core::Shared,
+        CORE.set(match (back - now, CORE.get()) {
+            (away, Core::Shared { doubts_left: doubts @ 1.. }) if away < SWITCHED => {
+                Core::Shared { doubts_left: doubts - 1 }
+            }
+            (away, _) if away < SWITCHED => Core::Alone,
+            (away, _) if away < OUSTED => Core::Shared { doubts_left: DOUBTS },
             _ => Core::Crowded { until: crowded_until(back) },
         });
         true

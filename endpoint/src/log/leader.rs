@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 
 use ringwire_mr::Placement;
-use ringwire_ring::{Fault, Ring, SendError, SharedSlot, SharedWriter, Wait, Writer};
+use ringwire_ring::{Fanout, Fault, Ring, SendError, SharedSlot, SharedWriter, Wait};
 use ringwire_sync::{block_on, lock};
 
 use super::door::Door;
@@ -53,13 +53,11 @@ impl Log {
         let worker = admission.0.clone();
         let placement = Placement { pages: channel.pages, node: worker.node() };
         let mirror = channel.pool()?.mirror(channel.ring_size, placement).map_err(Error::from)?.0;
-        let (producer, consumer) = Ring::private_at(mirror, start).map_err(Error::from)?;
-        let (ring, block_size) = (producer.ring().clone(), lineage.block_size());
-        let mut writer = Writer::new(producer, frame_max(ring.capacity()));
-        if let Some((Some(seal), _)) = lineage.seal_at(start) {
-            writer = writer.with_seal(seal);
-        }
-        let writer = writer.into_shared_with_blocks(block_size);
+        let (slack, block_size) = (frame_max(mirror.capacity()), lineage.block_size());
+        let seal = lineage.seal_at(start).and_then(|(seal, _)| seal);
+        let (writer, fanout) =
+            Fanout::new(mirror, start, slack, block_size, seal).map_err(Error::from)?;
+        let ring = fanout.ring().clone();
         let padding = (block_size > 8).then(|| writer.clone());
         let (orders, inbox) = mpsc::channel();
         let mut config = config.clone();
@@ -68,7 +66,7 @@ impl Log {
         let (door, channel) = ((lineage.clone(), worker.clone()), config.channel.clone());
         let settled = worker.ask(move |core, responder| {
             let settled = core.settle(|site| {
-                let roster = Roster::new(consumer, &config, block_size);
+                let roster = Roster::new(fanout, &config, block_size);
                 let (progress, linger) = (roster.progress.clone(), config.channel.linger);
                 let door = Door::new(door.0, config.channel, door.1);
                 let pump = Pump::new(roster, door, padding, inbox, linger, site.waker);

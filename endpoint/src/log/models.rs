@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use loom::thread;
 use ringwire_mr::{Mirror, Pages};
-use ringwire_ring::{Consumer, Gauge, Ring, SendError, SharedWriter, Wait, Writer};
+use ringwire_ring::{Consumer, Fanout, Gauge, SendError, SharedWriter, Wait};
 
 use super::feed::{Feed, Line, Supply};
 use super::roster::Roster;
@@ -21,16 +21,15 @@ fn model(body: impl Fn(SharedWriter, Roster) + Send + Sync + 'static) {
     builder.preemption_bound.get_or_insert(2);
     builder.max_branches = 10_000;
     builder.check(move || {
-        let (producer, consumer) =
-            Ring::private(Mirror::new(4096, Pages::Plain).unwrap().0).unwrap();
+        let (mirror, seal) =
+            (Mirror::new(4096, Pages::Plain).unwrap().0, lineage().seal_at(0).unwrap().0);
+        let (writer, fanout) = Fanout::new(mirror, 0, 0, 8, seal).unwrap();
         let laggards = Laggards::DetachAfter(Duration::ZERO);
         let mut roster =
-            Roster::new(consumer, &LogConfig { laggards, ..LogConfig::with_quorum(1) }, 8);
-        let mut writer =
-            Writer::new(producer, 0).with_seal(lineage().seal_at(0).unwrap().0.unwrap());
+            Roster::new(fanout, &LogConfig { laggards, ..LogConfig::with_quorum(1) }, 8);
         [1, 2].into_iter().for_each(|byte| _ = writer.send(&[byte; HALF]).unwrap());
         step(&mut roster);
-        body(writer.into_shared(), roster);
+        body(writer, roster);
     });
 }
 

@@ -78,10 +78,10 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub(super) fn new(ring: Consumer, config: &LogConfig, block_size: usize) -> Self {
+    pub(super) fn new(fanout: Fanout, config: &LogConfig, block_size: usize) -> Self {
         Self {
-            epoch_start: ring.taken(),
-            fanout: Fanout::new(ring),
+            epoch_start: fanout.protect_start(),
+            fanout,
             members: Vec::new(),
             progress: Arc::default(),
             quorum_size: config.quorum,
