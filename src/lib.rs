@@ -25,8 +25,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! [`ActiveEndpoint`] and [`Listener`] give control over connecting, [`Worker`] over threads, and
-//! [`ring`] has the rings on their own, with no network.
+//! [`ActiveEndpoint`] and [`Listener`] give control over connecting, [`Worker`] over threads.
+//! [`log`] is a replicated log, and [`ring`] has the rings on their own, with no network.
 
 pub use ringwire_endpoint::*;
 pub use ringwire_mr::{

@@ -137,6 +137,31 @@ fn send_fails_if_the_receiver_cannot_write() {
 }
 
 #[test]
+fn bench_replicates_to_several_processes() {
+    // The guest's files do not take O_DIRECT.
+    let disk =
+        |link| if link == "verbs" { "" } else { concat!(" --dir ", env!("CARGO_TARGET_TMPDIR")) };
+    for (link, _) in links("replicate") {
+        for more in [" --mode async".into(), format!(" --producers 2{}", disk(link))] {
+            let arguments =
+                format!("bench replicate --link {link} --followers 3 --count 500 --json{more}");
+            let line = json(&ringwire(&arguments).output().unwrap());
+            assert_eq!(
+                (&line["count"], &line["followers"], &line["quorum"]),
+                (&500.into(), &3.into(), &2.into())
+            );
+            assert!(
+                ["msgs_per_sec", "gb_per_sec", "p50_ns", "p99_ns"]
+                    .iter()
+                    .all(|key| line[key].as_f64() > Some(0.0))
+            );
+        }
+    }
+    let refused = ringwire("bench replicate --followers 2 --quorum 3").output().unwrap();
+    assert!(!refused.status.success() && text(&refused.stderr).contains("--followers"));
+}
+
+#[test]
 fn bench_prints_one_json_line() {
     for (link, url) in links("bench") {
         let run = |arguments: &str| {
