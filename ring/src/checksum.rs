@@ -38,6 +38,22 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
+    /// A whole descriptor record that says nothing.
+    pub const EMPTY_DESCRIPTOR: [u8; HEADER] = Header::new(Kind::Descriptor, 0).0.to_le_bytes();
+
+    /// Writes a message with no checksum at the start of `room`, and returns its span.
+    ///
+    /// # Panics
+    ///
+    /// If it does not fit.
+    pub fn write_message(room: &mut [u8], payload: &[u8]) -> usize {
+        let (header, body) = room[..span(payload.len())].split_at_mut(HEADER);
+        header.copy_from_slice(&Header::new(Kind::Message, payload.len()).0.to_le_bytes());
+        body[..payload.len()].copy_from_slice(payload);
+        body[payload.len()..].fill(0);
+        span(payload.len())
+    }
+
     /// The record that `bytes` start with.
     #[inline(always)]
     pub fn first(bytes: &'a [u8]) -> Result<Self, NoRecord> {
@@ -64,6 +80,12 @@ impl<'a> Record<'a> {
     #[inline(always)]
     pub fn span(&self) -> usize {
         HEADER + self.body.len()
+    }
+
+    /// Whether it stands for bytes that travel outside the ring.
+    #[inline(always)]
+    pub fn is_descriptor(&self) -> bool {
+        self.header.is(Kind::Descriptor)
     }
 
     /// Its payload, if it is a message.

@@ -13,6 +13,7 @@ pub struct Fanout {
     consumer: Consumer,
     taps: Vec<Ring>,
     seal: Option<Seal>,
+    block_size: u64,
 }
 
 impl Fanout {
@@ -37,7 +38,7 @@ impl Fanout {
         let (producer, consumer) = Ring::private_at(mirror, start)?;
         Ok((
             Writer::new(producer, slack).into_groups(block_size),
-            Self { consumer, taps: Vec::new(), seal },
+            Self { consumer, taps: Vec::new(), seal, block_size: block_size as u64 },
         ))
     }
 
@@ -95,13 +96,14 @@ impl Fanout {
         &self.taps
     }
 
-    /// Releases up to `position`, as far as that has been committed and the taps allow.
+    /// Releases whole blocks up to `position`, as far as that has been committed and the taps allow.
     #[inline]
     pub fn release_to(&mut self, position: u64) {
         self.taps.retain(|tap| !tap.is_abandoned());
         let end = position.min(self.committed());
         if end > self.protect_start() {
-            let end = self.taps.iter().map(Ring::protect_start).fold(end, u64::min);
+            let end = self.taps.iter().map(Ring::protect_start).fold(end, u64::min)
+                & !(self.block_size - 1);
             self.consumer.release(end.saturating_sub(self.protect_start()) as usize);
         }
     }

@@ -30,7 +30,7 @@ pub(crate) struct Header(pub(crate) u64);
 
 impl Header {
     #[inline(always)]
-    pub(crate) fn new(kind: Kind, len: usize) -> Self {
+    pub(crate) const fn new(kind: Kind, len: usize) -> Self {
         Self((kind as u64) << LEN_BITS | len as u64)
     }
 

@@ -99,6 +99,12 @@ impl Acknowledger {
         lock(&self.0).received = position;
     }
 
+    /// Acknowledging under a lineage that a crash could still lose would let an election undo bytes
+    /// that had a quorum, so nothing counts until it is acknowledged again.
+    pub(super) fn start_again(&self, received: u64) {
+        *lock(&self.0) = Ledger { received, acknowledged: 0, ring: None };
+    }
+
     pub(super) fn connect(&self, ring: Option<&Ring>) {
         let mut ledger = lock(&self.0);
         ledger.ring = ring.cloned();

@@ -53,8 +53,9 @@ type ReadAt = dyn Fn(u64, &mut [u8]) -> io::Result<()> + Send + Sync;
 
 impl Source {
     /// `read` fills a buffer with the bytes from a position on, as `FileExt::read_exact_at` does. It
-    /// is asked only for bytes from earlier epochs, and those that the leader's own follower and a
-    /// quorum have acknowledged. Address, length and position are multiples of the block size.
+    /// is asked only for bytes from earlier epochs, and those that a quorum has acknowledged, as has
+    /// the leader's own follower while there is one.
+    /// Address, length and position are multiples of the block size.
     pub fn new(read: impl Fn(u64, &mut [u8]) -> io::Result<()> + Send + Sync + 'static) -> Self {
         Self(Arc::new(read))
     }

@@ -23,6 +23,17 @@ pub enum LogError {
         /// The end of what both have in common.
         truncate_to: u64,
     },
+    /// The leader should not have been chosen: it lacks bytes that had a quorum.
+    #[error(
+        "the leader's log differs after position {leader}, but a quorum had {quorum}; stop that \
+         leader, and choose one that has those bytes"
+    )]
+    LacksQuorum {
+        /// The end of what the leader and this follower have in common.
+        leader: u64,
+        /// The quorum's position, as this follower last heard it.
+        quorum: u64,
+    },
     /// The leader no longer has the bytes that a follower needs.
     #[error(
         "position {position} is gone from the leader, whose oldest is {oldest}; give the log a \

@@ -26,7 +26,8 @@ const BATCH_SIZE: u64 = 256 << 10;
 pub enum Update {
     /// The next bytes of the log.
     Batch(Batch),
-    /// The leader's lineage, which is now the follower's. Make it durable before acknowledging more.
+    /// The leader's lineage, which is now the follower's. Make it durable, and then
+    /// [acknowledge](Follower::acknowledge) a position: until then this follower does not count.
     Lineage(Lineage),
     /// A quorum has acknowledged up to here, which may be further than this follower has received.
     Quorum(u64),
@@ -191,12 +192,16 @@ impl Follower {
             }
             Ok(Dialed::Records { inbound, line, .. }) => self.stream(inbound, Some(line)),
             Ok(Dialed::Lineage(lineage)) => {
-                let start = self.lineage.resume_under(&lineage, position, self.epoch_min)?;
-                if start > position {
-                    // No bytes come before the log's start.
-                    self.acknowledger.receive(start);
-                    self.acknowledge(start)?;
-                }
+                let start = match self.lineage.resume_under(&lineage, position, self.epoch_min) {
+                    Err(LogError::Diverged { truncate_to }) if truncate_to < self.quorum => {
+                        return Err(LogError::LacksQuorum {
+                            leader: truncate_to,
+                            quorum: self.quorum,
+                        });
+                    }
+                    start => start?,
+                };
+                self.acknowledger.start_again(start);
                 self.run.take_if(|_| lineage.epoch() != epoch);
                 (self.lineage, self.delay) = (lineage.clone(), Duration::ZERO);
                 return Ok(Some(Update::Lineage(lineage)));

@@ -1,20 +1,19 @@
 //! The leader's handles.
 
 use std::future::poll_fn;
-use std::sync::{Arc, mpsc};
-use std::task::Waker;
+use std::sync::Arc;
 
 use ringwire_mr::Placement;
-use ringwire_ring::{Fanout, Fault, Ring, SendError, SharedSlot, SharedWriter, Wait};
+use ringwire_ring::{Fanout, Ring, SendError, SharedSlot, SharedWriter, Wait};
 use ringwire_sync::{block_on, lock};
 
 use super::door::Door;
 use super::progress::{Board, Progress};
-use super::pump::{Order, Pump};
+use super::pump::Pump;
 use super::roster::Roster;
 use super::{Follower, FollowerState, FollowerStatus, Lineage, LogConfig, LogError, LogEvent};
 use crate::protocol::frame_max;
-use crate::worker::{Admission, reply};
+use crate::worker::Orders;
 use crate::{Address, Config, Error, Hints, Listener, WorkerHandle};
 
 /// The leader of one epoch of a log. Share it among threads by reference.
@@ -26,11 +25,9 @@ pub struct Log {
     lineage: Lineage,
     ring: Ring,
     progress: Arc<Progress>,
-    orders: mpsc::Sender<Order>,
-    pump: Waker,
+    pump: Orders<Pump>,
     hints: Hints,
     config: Config,
-    _admission: Admission,
 }
 
 impl Log {
@@ -49,8 +46,7 @@ impl Log {
                 LogConfig::FOLLOWERS_MAX
             )));
         }
-        let admission = WorkerHandle::or_default(hints.worker.as_ref())?.admit();
-        let worker = admission.0.clone();
+        let worker = WorkerHandle::or_default(hints.worker.as_ref())?.admit().0.clone();
         let placement = Placement { pages: channel.pages, node: worker.node() };
         let mirror = channel.pool()?.mirror(channel.ring_size, placement).map_err(Error::from)?.0;
         let (slack, block_size) = (frame_max(mirror.capacity()), lineage.block_size());
@@ -59,49 +55,27 @@ impl Log {
             Fanout::new(mirror, start, slack, block_size, seal).map_err(Error::from)?;
         let ring = fanout.ring().clone();
         let padding = (block_size > 8).then(|| writer.clone());
-        let (orders, inbox) = mpsc::channel();
-        let mut config = config.clone();
-        config.channel.ring_size = ring.capacity();
+        let channel = Config { ring_size: ring.capacity(), ..channel.clone() };
         let hints = Hints { worker: Some(worker.clone()), ..hints.clone() };
-        let (door, channel) = ((lineage.clone(), worker.clone()), config.channel.clone());
-        let settled = worker.ask(move |core, responder| {
-            let settled = core.settle(|site| {
-                let roster = Roster::new(fanout, &config, block_size);
-                let (progress, linger) = (roster.progress.clone(), config.channel.linger);
-                let door = Door::new(door.0, config.channel, door.1);
-                let pump = Pump::new(roster, door, padding, inbox, linger, site.waker);
-                let handles = (progress, pump.waker.clone());
-                Ok((Box::new(pump), handles))
-            });
-            responder.answer(settled);
+        let (config, door, linger) =
+            (config.clone(), (lineage.clone(), channel.clone()), channel.linger);
+        let settled = Orders::settle(hints.worker.as_ref(), move |_, tray| {
+            let roster = Roster::new(fanout, &config, block_size);
+            let progress = roster.progress.clone();
+            Ok((
+                Pump::new(roster, Door::new(door.0, door.1, worker), padding, tray, linger),
+                progress,
+            ))
         });
-        let (_, (progress, pump)) = block_on(Wait::timeout(channel.connect_timeout), settled)??;
-        let log = Self {
-            lineage,
-            ring,
-            progress,
-            orders,
-            pump,
-            hints,
-            config: channel,
-            _admission: admission,
-        };
-        Ok((log, Appender(writer)))
-    }
-
-    fn order(&self, order: impl FnOnce(&mut Pump) + Send + 'static) {
-        // A pump that has stopped drops it.
-        let _ = self.orders.send(Box::new(order));
-        self.pump.wake_by_ref();
+        let (pump, progress) = block_on(Wait::timeout(channel.connect_timeout), settled)??;
+        Ok((Self { lineage, ring, progress, pump, hints, config: channel }, Appender(writer)))
     }
 
     fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&mut Pump) -> Result<T, LogError> + Send + 'static,
+        question: impl FnOnce(&mut Pump) -> T + Send + 'static,
     ) -> Result<T, LogError> {
-        let (responder, reply) = reply::pair();
-        self.order(|pump| responder.answer(question(pump)));
-        block_on(Wait::timeout(self.config.connect_timeout), reply)?.ok_or(Error::WorkerStopped)?
+        Ok(block_on(Wait::timeout(self.config.connect_timeout), self.pump.ask(question))??)
     }
 
     /// Takes followers at `address` too, and returns it with the real port. Any mix of wires will
@@ -110,11 +84,11 @@ impl Log {
         let address: Address = address.as_ref().parse()?;
         let plain = Hints { worker: self.hints.worker.clone(), ..Hints::default() };
         let listener =
-            Listener::bind(&address, if address.mode().is_some() { &self.hints } else { &plain })?;
+            Listener::bind(&address, if address.has_provider() { &self.hints } else { &plain })?;
         self.ask(|pump| {
             let address = listener.address().clone();
             pump.door.listeners.push(listener);
-            Ok(address)
+            address
         })
     }
 
@@ -122,17 +96,14 @@ impl Log {
     /// as a rule, the epoch's start. It reads the log's ring in place, and is never detached.
     pub fn follow(&self, id: u64, position: u64) -> Result<Follower, LogError> {
         self.lineage.check_position(position)?;
-        let tap = self.ask(move |pump| pump.roster.admit_own(id, position))?;
+        let tap = self.ask(move |pump| pump.roster.admit_own(id, position))??;
         Ok(Follower::own(self.lineage.clone(), tap))
     }
 
     /// Forgets a follower, so that it no longer counts and is not waited for. One that is still
-    /// running will join again.
+    /// running will join again. The leader's own keeps the ring until it and its batches are dropped.
     pub fn remove(&self, id: u64) -> Result<(), LogError> {
-        self.ask(move |pump| {
-            pump.roster.remove(id);
-            Ok(())
-        })
+        self.ask(move |pump| pump.roster.remove(id))
     }
 
     /// The lineage that it was opened with.
@@ -224,19 +195,13 @@ impl Log {
             (self.quorum() >= end && !board.followers.iter().any(lacks)).then_some(())
         };
         block_on(wait, self.progress.until(is_whole))??;
-        self.order(|pump| _ = pump.begin_closing(Ok(())));
+        self.pump.give(|pump| _ = pump.begin_closing(Ok(())));
         Ok(())
     }
 }
 
 fn reached(board: &Board, count: usize) -> u64 {
     board.followers.get(count.max(1) - 1).map_or(0, |follower| follower.acknowledged)
-}
-
-impl Drop for Log {
-    fn drop(&mut self) {
-        self.order(|pump| _ = pump.begin_closing(Err(Fault::WorkerStopped)));
-    }
 }
 
 /// Appends to a [`Log`], in place and with no lock. Give each thread a clone.

@@ -82,6 +82,11 @@ impl Lineage {
             )));
         }
         self.check_position(start)?;
+        if start > Ring::START_MAX / 2 {
+            return Err(LogError::setting(format!(
+                "an epoch cannot start at {start}; start at 2^62 or before"
+            )));
+        }
         self.epochs.truncate(kept);
         self.epochs.push(Epoch { number, start });
         Ok(())

@@ -1,8 +1,5 @@
 //! A log on its worker.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
-use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use ringwire_ring::{Fault, Ring, SharedWriter};
@@ -10,26 +7,10 @@ use ringwire_sync::now;
 
 use super::door::Door;
 use super::roster::Roster;
-use crate::worker::{Resident, Step};
+use crate::worker::{Resident, Step, Tray};
 
 /// A commit group stays open until the quorum has the last one, or for this long.
 const GROUP_TIME: Duration = Duration::from_millis(1);
-
-pub(super) type Order = Box<dyn FnOnce(&mut Pump) + Send>;
-
-/// Tells the pump to poll what it otherwise leaves alone: orders, listeners and handshakes.
-struct Alert {
-    is_raised: AtomicBool,
-    pump: Waker,
-}
-
-impl Wake for Alert {
-    fn wake(self: Arc<Self>) {
-        // Release pairs with the Acquire in `step`.
-        self.is_raised.store(true, Ordering::Release);
-        self.pump.wake_by_ref();
-    }
-}
 
 /// Ends the commit groups of a log with blocks.
 struct Padder {
@@ -43,9 +24,7 @@ pub(super) struct Pump {
     pub(super) roster: Roster,
     pub(super) door: Door,
     padder: Option<Padder>,
-    orders: mpsc::Receiver<Order>,
-    alert: Arc<Alert>,
-    pub(super) waker: Waker,
+    tray: Tray<Self>,
     linger: Duration,
     /// How followers' streams will end, and by when.
     closing: Option<(Result<(), Fault>, Option<Instant>)>,
@@ -56,23 +35,12 @@ impl Pump {
         roster: Roster,
         door: Door,
         padding: Option<SharedWriter>,
-        orders: mpsc::Receiver<Order>,
+        tray: Tray<Self>,
         linger: Duration,
-        pump: &Waker,
     ) -> Self {
-        let alert = Arc::new(Alert { is_raised: AtomicBool::new(true), pump: pump.clone() });
         let padder =
             padding.map(|writer| Padder { group_end: writer.reserved(), writer, due: None });
-        Self {
-            roster,
-            door,
-            padder,
-            orders,
-            waker: alert.clone().into(),
-            alert,
-            linger,
-            closing: None,
-        }
+        Self { roster, door, padder, tray, linger, closing: None }
     }
 
     /// Takes no more records or followers. Returns whether that is news.
@@ -97,28 +65,28 @@ impl Pump {
         {
             return false;
         }
-        // The room ends at a block, so this fails only once the log has closed.
-        (padder.group_end, padder.due) = (padder.writer.end_group().unwrap_or(u64::MAX), None);
-        true
+        // There may be no room while an earlier slot is open, and then it is tried again.
+        let end = padder.writer.end_group();
+        (padder.group_end, padder.due) =
+            end.map_or((padder.group_end, Some(now() + GROUP_TIME)), |end| (end, None));
+        end.is_some()
     }
 }
 
 impl Resident for Pump {
     fn step(&mut self, time: Instant) -> Step {
-        // Acquire pairs with `Alert::wake`.
-        let is_alerted = self.alert.is_raised.load(Ordering::Relaxed)
-            && self.alert.is_raised.swap(false, Ordering::Acquire);
+        let is_alerted = self.tray.take_alert();
         let mut worked = false;
         if is_alerted {
             worked = self.roster.fanout.refresh();
-            while let Ok(order) = self.orders.try_recv() {
+            while let Some(order) = self.tray.next_order() {
                 order(self);
             }
-            self.door.attend(&mut self.roster, &self.waker);
+            self.door.attend(&mut self.roster, &self.tray.waker);
         }
-        worked |= self.roster.step(time, &self.waker, is_alerted);
+        worked |= self.roster.step(time, &self.tray.waker, is_alerted);
         if self.end_group(time) {
-            worked = self.roster.step(time, &self.waker, false) | true;
+            worked = self.roster.step(time, &self.tray.waker, false) | true;
         }
         match self.closing {
             Some((ending, by))
@@ -134,7 +102,7 @@ impl Resident for Pump {
     }
 
     fn arm(&mut self) -> Option<Ring> {
-        Some(self.roster.arm(&self.alert.pump))
+        Some(self.roster.arm(self.tray.step_waker()))
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -143,6 +111,10 @@ impl Resident for Pump {
             .into_iter()
             .flatten()
             .min()
+    }
+
+    fn feeds_links(&self) -> bool {
+        true
     }
 
     fn stop(&mut self) -> bool {

@@ -256,7 +256,7 @@ impl Roster {
         }
         let kept = self.members.iter().filter(|member| member.is_kept);
         let end = kept.map(|member| member.acknowledged).fold(wanted.min(self.quorum), u64::min);
-        self.fanout.release_to(end & !(self.block_size - 1));
+        self.fanout.release_to(end);
     }
 
     fn detach_laggards(&mut self, needed: u64, patience: Duration, time: Instant) {
