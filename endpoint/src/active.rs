@@ -362,7 +362,7 @@ async fn dial_next(
 ) -> Result<(Address, OpenLink), Error> {
     loop {
         let address = addresses.pop().expect("there is an address left");
-        let opened = match wire::dial(&address, hints) {
+        let opened = match wire::dial(&address, hints).await {
             Ok(opener) => {
                 OpenLink::open(&WorkerHandle::or_default(hints.worker.as_ref())?, opener).await
             }

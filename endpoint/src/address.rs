@@ -17,9 +17,16 @@ const FORMS: &str = "write local://NAME, tcp://HOST:PORT or verbs://HOST:PORT";
 /// | `tcp://HOST:PORT` | libfabric's tcp provider, in [`Mode::Tcp`] |
 /// | `verbs://HOST:PORT` | InfiniBand or RoCE, in [`Mode::Rdma`] |
 /// | `ofi+PROVIDER://HOST:PORT` | Any libfabric provider, in [`Mode::Rdma`] |
+/// | `rdm+PROVIDER://HOST:PORT` | A provider's reliable connectionless endpoints |
+/// | `srx+PROVIDER://HOST:PORT` | Its connected endpoints, sharing one receive context |
+/// | `shm://NAME` | libfabric's shm provider, which is connectionless |
+/// | `udp://HOST:PORT` | Datagrams and multicast |
+/// | `sim://NAME` | Packets inside one process that are reordered, repeated and lost, for tests |
 /// | `memory://NAME` | The whole protocol inside one process, for tests |
 ///
 /// A host is a name, an IPv4 address or an IPv6 address in brackets. Port 0 lets a listener choose.
+/// A provider without IP addresses, such as efa, is bound as `rdm+efa://any`, and then has its own
+/// name in hexadecimal in place of host and port.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     text: String,
@@ -30,7 +37,15 @@ pub struct Address {
 pub(crate) enum Place {
     Local(String),
     Memory(String),
-    Fabric { scheme: String, host_and_port: String },
+    Fabric {
+        scheme: String,
+        host_and_port: String,
+    },
+    /// On `shm` and `sim`; or a provider's own name, or `any`.
+    Named {
+        scheme: String,
+        name: String,
+    },
 }
 
 impl Address {
@@ -51,24 +66,102 @@ impl Address {
         matches!(self.place, Place::Local(_))
     }
 
+    fn scheme(&self) -> &str {
+        self.text.split_once("://").map_or("", |(scheme, _)| scheme)
+    }
+
+    /// What follows the scheme.
+    pub(crate) fn site(&self) -> &str {
+        &self.text[self.before_site().len()..]
+    }
+
+    pub(crate) fn before_site(&self) -> &str {
+        &self.text[..self.scheme().len() + "://".len()]
+    }
+
+    /// The numeric address, in this one's scheme, to which an endpoint that is bound here sends in
+    /// order to reach `text`.
+    pub(crate) fn destination(&self, text: &str) -> Result<Self, Error> {
+        let (given, family) = (text.parse::<Self>()?, self.socket_addr().map(|it| it.is_ipv4()));
+        let wrong = |cause: String| Error::Address { input: text.into(), cause };
+        if (given.provider(), given.shares_receives()) != (self.provider(), self.shares_receives())
+        {
+            return Err(wrong(format!("this endpoint reaches only {}", self.before_site())));
+        }
+        let is_reachable = |it: &Self| match it.socket_addr() {
+            Some(socket) => {
+                family == Some(socket.is_ipv4())
+                    && socket.port() != 0
+                    && !socket.ip().is_unspecified()
+            }
+            None => {
+                family.is_none()
+                    && it.site() != "any"
+                    && it.raw_name().map(|it| it.len()) == self.raw_name().map(|it| it.len())
+            }
+        };
+        let found = given
+            .resolve()?
+            .into_iter()
+            .find(is_reachable)
+            .and_then(|it| self.at_site(it.site().as_bytes()));
+        found.ok_or_else(|| wrong(format!("an endpoint at {self} cannot reach it; use the peer's own address, in the same form")))
+    }
+
+    /// The provider that the scheme names.
+    pub(crate) fn provider(&self) -> &str {
+        self.scheme().split_once('+').map_or(self.scheme(), |(_, provider)| provider)
+    }
+
+    pub(crate) fn shares_receives(&self) -> bool {
+        self.scheme().starts_with("srx+")
+    }
+
+    /// Whether a channel to it goes over packets, and not over a connection of its own.
+    pub(crate) fn is_tunnelled(&self) -> bool {
+        self.shares_receives()
+            || self.scheme().starts_with("rdm+")
+            || matches!(self.place, Place::Named { .. })
+    }
+
+    /// Whether libfabric serves it.
+    pub(crate) fn has_provider(&self) -> bool {
+        !matches!(self.scheme(), "local" | "memory" | "sim")
+    }
+
     /// The same scheme at another socket address.
     pub(crate) fn at(&self, socket: SocketAddr) -> Self {
-        match &self.place {
-            Place::Fabric { scheme, .. } => {
-                Place::Fabric { scheme: scheme.clone(), host_and_port: socket.to_string() }.into()
-            }
-            _ => self.clone(),
-        }
+        Place::Fabric { scheme: self.scheme().into(), host_and_port: socket.to_string() }.into()
+    }
+
+    pub(crate) fn at_name(&self, name: String) -> Self {
+        Place::Named { scheme: self.scheme().into(), name }.into()
+    }
+
+    /// The same scheme at a name of the provider's.
+    pub(crate) fn at_raw_name(&self, name: &[u8]) -> Self {
+        self.at_name(name.iter().fold("0x".into(), |text, byte| text + &format!("{byte:02x}")))
+    }
+
+    pub(crate) fn raw_name(&self) -> Option<Vec<u8>> {
+        let (digits, []) = self.site().strip_prefix("0x")?.as_bytes().as_chunks::<2>() else {
+            return None;
+        };
+        digits.iter().map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
+    }
+
+    /// The same scheme at a site that a peer has named, if that needs no looking up.
+    pub(crate) fn at_site(&self, site: &[u8]) -> Option<Self> {
+        let address: Self =
+            format!("{}://{}", self.scheme(), str::from_utf8(site).ok()?).parse().ok()?;
+        (address.socket_addr().is_some() || matches!(address.place, Place::Named { .. }))
+            .then_some(address)
     }
 
     /// The mode that the scheme implies.
     pub(crate) fn mode(&self) -> Option<Mode> {
-        match &self.place {
-            Place::Fabric { scheme, .. } => {
-                Some(if scheme == "tcp" { Mode::Tcp } else { Mode::Rdma })
-            }
-            _ => None,
-        }
+        (matches!(self.place, Place::Fabric { .. }) && !self.is_tunnelled())
+            .then(|| if self.scheme() == "tcp" { Mode::Tcp } else { Mode::Rdma })
     }
 
     /// The numeric addresses that this one stands for, at least one, in the order to try them.
@@ -90,6 +183,7 @@ impl From<Place> for Address {
         let text = match &place {
             Place::Local(name) => format!("local://{name}"),
             Place::Memory(name) => format!("memory://{name}"),
+            Place::Named { scheme, name } => format!("{scheme}://{name}"),
             Place::Fabric { scheme, host_and_port } => format!("{scheme}://{host_and_port}"),
         };
         Self { text, place }
@@ -114,11 +208,23 @@ fn parse(text: &str) -> Result<Place, String> {
     match scheme.as_str() {
         "local" => parse_name(rest).map(Place::Local),
         "memory" => parse_name(rest).map(Place::Memory),
+        "shm" | "sim" => Ok(Place::Named { name: parse_name(rest)?, scheme }),
         other
-            if matches!(other, "tcp" | "verbs")
-                || other.strip_prefix("ofi+").is_some_and(is_provider) =>
+            if matches!(other, "tcp" | "verbs" | "udp")
+                || other.split_once('+').is_some_and(|(kind, name)| {
+                    matches!(kind, "ofi" | "rdm" | "srx") && is_provider(name)
+                }) =>
         {
-            Ok(Place::Fabric { host_and_port: parse_host_and_port(rest)?, scheme })
+            let is_raw = |digits: &str| {
+                (2..=2 * NAME_MAX).contains(&digits.len())
+                    && digits.bytes().all(|it| it.is_ascii_hexdigit())
+            };
+            Ok(match rest == "any" || rest.strip_prefix("0x").is_some_and(is_raw) {
+                true if !matches!(other, "tcp" | "udp") => {
+                    Place::Named { name: rest.to_ascii_lowercase(), scheme }
+                }
+                _ => Place::Fabric { host_and_port: parse_host_and_port(rest)?, scheme },
+            })
         }
         other => Err(format!("{other:?} is not a known scheme; {FORMS}")),
     }

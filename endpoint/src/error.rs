@@ -60,14 +60,16 @@ pub enum Error {
     WouldDeadlock,
     /// No provider offers what was asked for at that address.
     #[error(
-        "libfabric has no {provider} provider that offers {wanted}; `ringwire info` lists what \
-         this machine has, and a listener's address must be one of its own"
+        "libfabric has no {provider} provider that offers {wanted}; {}; `ringwire info` lists what \
+         this machine has, and a listener's address must be one of its own", who_has(.offered_by)
     )]
     NoProvider {
         /// The provider that was asked for.
         provider: String,
         /// What was asked of it.
         wanted: String,
+        /// The providers here that have such endpoints, at some address.
+        offered_by: Vec<String>,
     },
     /// A libfabric call failed.
     #[error("{call} failed on the {provider} provider: {description}{}", remedy(*.code))]
@@ -112,12 +114,20 @@ impl From<Interrupted> for Error {
     }
 }
 
+fn who_has(providers: &[String]) -> String {
+    match providers {
+        [] => "no provider here has such endpoints".into(),
+        some => format!("such endpoints are offered by {}", some.join(", ")),
+    }
+}
+
 /// libfabric's codes below 256 are the kernel's.
 fn remedy(code: i32) -> &'static str {
     match code {
         libc::EMFILE | libc::ENFILE => "; raise the descriptor limit (`ulimit -n`)",
         libc::ENOMEM => "; raise the locked-memory limit (`ulimit -l`), or use smaller rings",
         libc::EADDRNOTAVAIL => "; listen on one of this machine's own addresses",
+        libc::ENODEV => "; multicast needs a route, as from `ip route add 224.0.0.0/4 dev DEVICE`",
         libc::EACCES | libc::EPERM => "; use a port above 1023, or get access to the device",
         _ => "",
     }

@@ -46,6 +46,14 @@ calls! {
         context: *mut c_void) -> c_int = ops.cq_open;
     fi_endpoint(domain: fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep,
         context: *mut c_void) -> c_int = ops.endpoint;
+    fi_srx_context(domain: fid_domain, attr: *mut fi_rx_attr, ep: *mut *mut fid_ep,
+        context: *mut c_void) -> c_int = ops.srx_ctx;
+    fi_av_open(domain: fid_domain, attr: *mut fi_av_attr, av: *mut *mut fid_av,
+        context: *mut c_void) -> c_int = ops.av_open;
+    fi_av_insert(av: fid_av, names: *const c_void, count: usize, targets: *mut fi_addr_t,
+        flags: u64, context: *mut c_void) -> c_int = ops.insert;
+    fi_av_remove(av: fid_av, targets: *mut fi_addr_t, count: usize, flags: u64)
+        -> c_int = ops.remove;
     fi_mr_reg(domain: fid_domain, buf: *const c_void, len: usize, access: u64, offset: u64,
         key: u64, flags: u64, mr: *mut *mut fid_mr, context: *mut c_void) -> c_int = mr.reg;
 
@@ -63,6 +71,8 @@ calls! {
     fi_connect(ep: fid_ep, address: *const c_void, data: *const c_void, len: usize)
         -> c_int = cm.connect;
     fi_accept(ep: fid_ep, data: *const c_void, len: usize) -> c_int = cm.accept;
+    fi_join(ep: fid_ep, group: *const c_void, flags: u64, mc: *mut *mut fid_mc,
+        context: *mut c_void) -> c_int = cm.join;
     fi_getopt(ep: fid_ep, level: c_int, name: c_int, value: *mut c_void, len: *mut usize)
         -> c_int = ops.getopt;
     fi_pep_getopt(pep: fid_pep, level: c_int, name: c_int, value: *mut c_void, len: *mut usize)
@@ -72,6 +82,7 @@ calls! {
         context: *mut c_void) -> isize = msg.recv;
     fi_send(ep: fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, target: fi_addr_t,
         context: *mut c_void) -> isize = msg.send;
+    fi_inject(ep: fid_ep, buf: *const c_void, len: usize, target: fi_addr_t) -> isize = msg.inject;
     fi_senddata(ep: fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
         target: fi_addr_t, context: *mut c_void) -> isize = msg.senddata;
     fi_read(ep: fid_ep, buf: *mut c_void, len: usize, desc: *mut c_void, source: fi_addr_t,

@@ -114,9 +114,10 @@ unsafe fn symbol<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<
     Ok(unsafe { mem::transmute_copy(&address) })
 }
 
-/// Debian's libfabric links libinfinipath, which on loading takes over these signals and turns
-/// each into exit status 1.
-fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
+/// Runs `load`, and puts back the handlers of the signals that libfabric takes over. Debian's links
+/// libinfinipath, which on loading turns each into exit status 1, and the first shm endpoint hooks
+/// some too.
+pub fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
     let saved = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|signal| {
         // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads.

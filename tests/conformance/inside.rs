@@ -80,8 +80,9 @@ impl tracing::Subscriber for Log {
         true
     }
     fn event(&self, event: &tracing::Event<'_>) {
+        let mut log = self.0.lock().unwrap();
         event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
-            *self.0.lock().unwrap() += &format!("{value:?} ");
+            *log += &format!("{value:?} ");
         });
     }
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

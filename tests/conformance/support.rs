@@ -29,6 +29,12 @@ pub const WIRES: &[Wire] = &[
     Wire { name: "tcp_rdma_mode", scheme: "tcp", mode: Some(Mode::Rdma) },
     // On libfabric 1.17 this is the older of its two tcp providers.
     Wire { name: "ofi_tcp", scheme: "ofi+tcp", mode: None },
+    Wire { name: "rdm_tcp", scheme: "rdm+tcp", mode: None },
+    Wire { name: "srx_tcp", scheme: "srx+tcp", mode: None },
+    Wire { name: "shm", scheme: "shm", mode: None },
+    Wire { name: "sim", scheme: "sim", mode: None },
+    Wire { name: "rdm_verbs", scheme: "rdm+verbs", mode: None },
+    Wire { name: "srx_verbs", scheme: "srx+verbs", mode: None },
     Wire { name: "verbs", scheme: "verbs", mode: None },
     Wire { name: "verbs_tcp_mode", scheme: "verbs", mode: Some(Mode::Tcp) },
 ];
@@ -44,7 +50,7 @@ pub fn many(count: usize) -> usize {
 
 impl Wire {
     pub fn is_verbs(self) -> bool {
-        self.scheme == "verbs"
+        self.scheme.ends_with("verbs")
     }
 
     pub fn is_local(self) -> bool {
@@ -52,11 +58,21 @@ impl Wire {
     }
 
     pub fn has_processes(self) -> bool {
-        self.scheme != "memory"
+        !matches!(self.scheme, "memory" | "sim")
     }
 
+    /// Whether it carries packets, over which a channel is a tunnel.
+    pub fn has_packets(self) -> bool {
+        matches!(&self.scheme[..3], "rdm" | "srx" | "shm" | "sim")
+    }
+
+    pub fn has_ports(self) -> bool {
+        self.is_verbs() || self.scheme.ends_with("tcp")
+    }
+
+    /// Whether each channel has a libfabric connection of its own.
     pub fn is_fabric(self) -> bool {
-        self.has_processes() && !self.is_local()
+        self.has_ports() && !self.has_packets()
     }
 
     pub fn hints(self) -> Hints {
@@ -65,7 +81,7 @@ impl Wire {
 
     pub fn unused_address(self) -> String {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
-        if self.is_fabric() {
+        if self.has_ports() {
             return format!("{}://{}:0", self.scheme, verbs_host().unwrap_or("127.0.0.1".into()));
         }
         format!(
@@ -256,7 +272,7 @@ pub fn within_time_limit(test: impl FnOnce() + Send + 'static) {
     let test = thread::spawn(move || (test(), finished).0);
     assert_eq!(
         outcome.recv_timeout(Duration::from_secs(90)),
-        Err(RecvTimeoutError::Disconnected),
+Err(RecvTimeoutError::Disconnected),
         "it hung"
     );
     test.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));

@@ -3,27 +3,23 @@
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::ptr;
 use std::rc::Rc;
 use std::task::Waker;
 
-use ringwire_mr::MrMode;
-use ringwire_sys::{self as sys, fi_cq_data_entry, fid, fid_cq, fid_domain};
+use ringwire_sys::{self as sys, fi_cq_data_entry, fid};
 use slab::Slab;
 
-use super::events::{Event, Fabric};
-use super::object::Object;
+use super::events::Event;
+use super::queues::{Queues, READ_MAX, is_software};
 use super::registry::Registry;
-use super::{Endpoint, Info, cache};
+use super::{Endpoint, Info};
 use crate::Error;
 
 /// Operations that an endpoint can have posted, each in a numbered slot.
 pub(super) const SLOTS: usize = Endpoint::TRANSMITS + Endpoint::RECEIVES;
 /// A device's queue must never overflow, and Soft-RoCE's holds 32,767 entries at most.
 const DEVICE_ENDPOINTS_MAX: usize = 32_000 / SLOTS;
-const READ_MAX: usize = 64;
 
 /// What the queues said about one endpoint.
 #[derive(Debug)]
@@ -87,16 +83,11 @@ struct Ports {
 }
 
 pub(crate) struct Domain {
-    pub(super) completions: Object<fid_cq>,
-    pub(super) domain: Object<fid_domain>,
-    pub(super) fabric: Fabric,
+    pub(super) queues: Rc<Queues>,
     ports: RefCell<Ports>,
     connecting: Cell<usize>,
     identity: Identity,
-    pub(super) mr_mode: MrMode,
-    pub(super) key_size: usize,
     writes_take_receives: bool,
-    pub(super) is_iwarp: bool,
 }
 
 /// Provider, device, capabilities and address format: endpoints that agree share a domain.
@@ -104,11 +95,6 @@ type Identity = (String, String, u64, u32);
 
 fn identity(info: &Info) -> Identity {
     (info.provider(), info.domain(), info.entry().caps, info.entry().addr_format)
-}
-
-/// Providers in software, whose queues grow as needed and which cache no registrations.
-pub(super) fn is_software(provider: &str) -> bool {
-    matches!(provider, "tcp" | "net")
 }
 
 /// A worker's domains, each with the regions that are registered in it.
@@ -161,35 +147,13 @@ impl Domains {
 
 impl Domain {
     fn open(info: &Info) -> Result<Self, Error> {
-        let fabric = Fabric::open(info)?;
-        let origin = &fabric.origin;
-        let software = is_software(&origin.provider);
-        if !software {
-            cache::disable(origin.library)?;
-        }
-        let (wait_obj, wait_set) = fabric.wait_attributes();
-        let size = if software { 256 } else { DEVICE_ENDPOINTS_MAX * SLOTS };
-        let format = sys::FI_CQ_FORMAT_DATA;
-        let mut attr = sys::fi_cq_attr { size, format, wait_obj, wait_set, ..Default::default() };
-        let (parent, none) = (fabric.fabric.as_ptr(), ptr::null_mut());
-        // SAFETY: each call gets an open parent and attributes that outlive it.
-        let (domain, completions) = unsafe {
-            let domain =
-                origin.open("fi_domain", |out| sys::fi_domain(parent, info.as_ptr(), out, none))?;
-            let open = |out| sys::fi_cq_open(domain.as_ptr(), &mut attr, out, none);
-            let completions = origin.open("fi_cq_open", open)?;
-            (domain, completions)
-        };
+        // A software provider's queue grows as needed.
+        let size = if is_software(&info.provider()) { 256 } else { DEVICE_ENDPOINTS_MAX * SLOTS };
         let opened = Self {
-            completions,
-            domain,
-            fabric,
+            queues: Queues::open(info, size)?,
             ports: RefCell::default(),
             connecting: Cell::new(0),
             identity: identity(info),
-            mr_mode: MrMode::from_bits_truncate(info.domain_attr().mr_mode as u32),
-            key_size: info.domain_attr().mr_key_size,
-            is_iwarp: info.is_iwarp(),
             writes_take_receives: info.writes_take_receives(),
         };
         opened.descriptors().map(drop)?;
@@ -246,15 +210,12 @@ impl Domain {
 
     /// Those of the completion queue and the event queue.
     pub(crate) fn descriptors(&self) -> Result<[BorrowedFd<'_>; 2], Error> {
-        Ok([
-            self.fabric.descriptor(&self.completions)?,
-            self.fabric.descriptor(&self.fabric.events)?,
-        ])
+        self.queues.descriptors()
     }
 
     /// Whether both queues are empty, and their descriptors will signal when they are not.
     pub(crate) fn may_sleep(&self) -> bool {
-        self.fabric.may_sleep(Some(self.completions.fid()))
+        self.queues.may_sleep()
     }
 
     /// Hands up to `budget` completions to their endpoints, and calls `wake` with each one's link.
@@ -264,14 +225,14 @@ impl Domain {
         if !events && self.connecting.get() == 0 {
             return;
         }
-        while let Some(event) = self.fabric.next_event() {
+        while let Some(event) = self.queues.fabric.next_event() {
             let (endpoint, notice) = match event {
                 Event::Connected { endpoint, data } => (endpoint, Notice::Connected(data)),
                 Event::Disconnected { endpoint, code, data } => {
                     // What arrived before the end comes first. The bound is for a flooding peer.
                     (0..DEVICE_ENDPOINTS_MAX * SLOTS)
                         .find(|_| self.read_completions(READ_MAX, wake) == 0);
-                    let cause = self.fabric.origin.library.describe(code);
+                    let cause = self.queues.fabric.origin.library.describe(code);
                     (endpoint, Notice::Disconnected { cause, data })
                 }
                 Event::Request { .. } => continue,
@@ -285,28 +246,7 @@ impl Domain {
     }
 
     fn read_completions(&self, budget: usize, wake: &mut impl FnMut(usize)) -> usize {
-        let mut entries = [const { MaybeUninit::<fi_cq_data_entry>::uninit() }; READ_MAX];
-        let queue = self.completions.as_ptr();
-        // SAFETY: the queue is open, and of this format.
-        let read = unsafe {
-            sys::fi_cq_read(queue, entries.as_mut_ptr().cast(), budget.clamp(1, READ_MAX))
-        };
-        if read == -sys::FI_EAVAIL as isize {
-            // Room to spare, since later releases append to the entry.
-            let mut entries = [sys::fi_cq_err_entry::default(); 2];
-            // SAFETY: the queue is open.
-            if unsafe { sys::fi_cq_readerr(queue, entries.as_mut_ptr(), 0) } > 0 {
-                let sys::fi_cq_err_entry { op_context, flags, err, .. } = entries[0];
-                let entry = fi_cq_data_entry { op_context, flags, ..Default::default() };
-                self.sort(&entry, Some(err.saturating_abs()), wake);
-            }
-            return 1;
-        }
-        let read = read.max(0) as usize;
-        for entry in &entries[..read] {
-            // SAFETY: the call filled this many.
-            self.sort(unsafe { entry.assume_init_ref() }, None, wake);
-        }
+        let read = self.queues.read(budget, |entry, error| self.sort(entry, error, wake));
         if read == 0 {
             let ports = &mut *self.ports.borrow_mut();
             ports.closed.drain(..).for_each(|key| drop(ports.all.remove(key)));

@@ -1,27 +1,21 @@
 //! A connected endpoint, and the memory that is registered for it.
 
-use std::cell::Cell;
 use std::ffi::c_void;
 use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ringwire_mr::{Access, Memory, MrMode, Registrar, Registration, RemoteWindow};
-use ringwire_sys::{self as sys, fid_ep, fid_mr};
+use ringwire_mr::{Access, Memory, MrMode, Registration, RemoteWindow};
+use ringwire_sys::{self as sys, fid_ep};
 
 use super::domain::Port;
 use super::object::{Object, Origin, cm_data_max, socket_address};
+use super::queues::{Region, Registrant};
 use super::registry::Registry;
 use super::sockets;
 use super::{ConnectionRequest, Domain, Domains, Info, Notice};
 use crate::Error;
-
-/// An open memory region.
-pub(crate) struct Region {
-    region: Object<fid_mr>,
-    _domain: Rc<Domain>,
-}
 
 /// Registered bytes, for one operation.
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +54,7 @@ pub(crate) struct Endpoint {
     port: Rc<Port>,
     registry: Rc<Registry>,
     domain: Rc<Domain>,
-    registrations: Cell<u64>,
+    pub(crate) registrant: Registrant,
 }
 
 /// The outcome of posting: whether the provider took the operation, or its error code.
@@ -82,26 +76,13 @@ impl Endpoint {
 
     pub(crate) fn open(domains: &mut Domains, info: &mut Info, link: usize) -> Result<Self, Error> {
         let (registry, domain) = domains.find_or_open(info)?;
-        let origin = &domain.fabric.origin;
         info.set_queue_sizes(Self::TRANSMITS, Self::RECEIVES);
-        // SAFETY: each call gets open objects of one domain.
-        let endpoint = unsafe {
-            let (parent, none) = (domain.domain.as_ptr(), ptr::null_mut());
-            origin.open("fi_endpoint", |out| sys::fi_endpoint(parent, info.as_ptr(), out, none))?
-        };
-        let port = domain.add_port(endpoint.fid(), link);
-        let this =
-            Self { endpoint, request: None, port, registry, domain, registrations: Cell::new(0) };
-        let queues = [
-            (this.domain.fabric.events.fid(), 0),
-            (this.domain.completions.fid(), sys::FI_TRANSMIT | sys::FI_RECV),
-        ];
-        for (queue, flags) in queues {
-            // SAFETY: as above.
-            let result = unsafe { sys::fi_bind(this.endpoint.fid(), queue, flags) };
-            this.origin().check("fi_ep_bind", result)?;
-        }
-        Ok(this)
+        let endpoint = domain.queues.endpoint(info, true)?;
+        let (port, registrant) = (
+            domain.add_port(endpoint.fid(), link),
+            Registrant::new(domain.queues.clone(), &endpoint),
+        );
+        Ok(Self { endpoint, request: None, port, registry, domain, registrant })
     }
 
     pub(crate) fn from_request(
@@ -115,7 +96,7 @@ impl Endpoint {
     }
 
     fn origin(&self) -> &Origin {
-        &self.domain.fabric.origin
+        self.domain.queues.origin()
     }
 
     pub(crate) fn raw(&self) -> *mut fid_ep {
@@ -128,7 +109,7 @@ impl Endpoint {
 
     /// Whether registrations must close before the endpoint does.
     pub(crate) fn outlives_regions(&self) -> bool {
-        self.domain.mr_mode.contains(MrMode::ENDPOINT)
+        self.domain.queues.mr_mode.contains(MrMode::ENDPOINT)
     }
 
     pub(crate) fn cm_data_max(&self) -> usize {
@@ -142,10 +123,9 @@ impl Endpoint {
     pub(crate) fn start(&mut self, peer: Option<SocketAddr>, data: &[u8]) -> Result<(), Error> {
         assert!(data.len() <= self.cm_data_max() && peer.is_some() != self.request.is_some());
         let (origin, len, data) = (self.origin(), data.len(), data.as_ptr().cast());
-        // SAFETY: the endpoint is open and bound, and the data fits.
+        self.domain.queues.enable(&self.endpoint)?;
+        // SAFETY: the endpoint is enabled, and the data fits.
         unsafe {
-            let enable = sys::fi_control(self.endpoint.fid(), sys::FI_ENABLE as _, ptr::null_mut());
-            origin.check("fi_enable", enable)?;
             match peer.map(socket2::SockAddr::from) {
                 Some(peer) => origin.check(
                     "fi_connect",
@@ -174,18 +154,18 @@ impl Endpoint {
     /// Keeps a connected tcp socket from the programs that this one starts.
     pub(crate) fn close_on_exec(&self) {
         if let ([Some(local), Some(peer)], true) = (self.addresses(), self.domain.is_software()) {
-            sockets::tame(local, Some(peer));
+            sockets::tame(local, Some(peer), rustix::net::SocketType::STREAM);
         }
     }
 
     /// How many times it has registered memory.
     pub(crate) fn registrations(&self) -> u64 {
-        self.registrations.get()
+        self.registrant.registrations.get()
     }
 
     /// Whether closing a registration ends the peer's accesses at once, as only a device does.
     pub(crate) fn can_revoke(&self) -> bool {
-        self.origin().provider == "verbs" && !self.domain.is_iwarp
+        self.origin().provider == "verbs" && !self.domain.queues.is_iwarp
     }
 
     /// Part of a region, which is registered if this is its first use in the domain.
@@ -194,9 +174,9 @@ impl Endpoint {
         region: &Arc<ringwire_mr::Region>,
         bytes: NonNull<[u8]>,
     ) -> Result<Span, Error> {
-        let needs_descriptor = self.domain.mr_mode.contains(MrMode::LOCAL);
+        let needs_descriptor = self.domain.queues.mr_mode.contains(MrMode::LOCAL);
         let descriptor = if needs_descriptor {
-            self.registry.descriptor(self, region)?
+            self.registry.descriptor(&self.registrant, region)?
         } else {
             ptr::null_mut()
         };
@@ -217,7 +197,7 @@ impl Endpoint {
         access: Access,
     ) -> Result<Registration<Region>, Error> {
         // SAFETY: the caller's promise.
-        unsafe { Registration::new(self, memory, access) }
+        unsafe { Registration::new(&self.registrant, memory, access) }
     }
 
     /// # Safety
@@ -300,63 +280,5 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         self.domain.close_port(&self.port);
-    }
-}
-
-impl Registrar for Endpoint {
-    type Region = Region;
-    type Error = Error;
-
-    fn mode(&self) -> MrMode {
-        self.domain.mr_mode
-    }
-
-    fn key_size(&self) -> usize {
-        self.domain.key_size
-    }
-
-    unsafe fn register(
-        &self,
-        span: NonNull<[u8]>,
-        access: Access,
-        key: u64,
-    ) -> Result<Region, Error> {
-        let rights = [
-            (Access::LOCAL_READ, sys::FI_SEND | sys::FI_WRITE),
-            // On iWARP the destination of a read is writable by the peer, so reads are not used.
-            (
-                Access::LOCAL_WRITE,
-                sys::FI_RECV | if self.domain.is_iwarp { 0 } else { sys::FI_READ },
-            ),
-            (Access::REMOTE_READ, sys::FI_REMOTE_READ),
-            (Access::REMOTE_WRITE, sys::FI_REMOTE_WRITE),
-        ];
-        let access =
-            rights.iter().filter(|(right, _)| access.contains(*right)).map(|(_, bits)| bits).sum();
-        let (domain, start, none) =
-            (self.domain.domain.as_ptr(), span.as_ptr().cast(), ptr::null_mut());
-        // SAFETY: the domain is open, and the caller keeps the span alive.
-        let region = unsafe {
-            let open =
-                |out| sys::fi_mr_reg(domain, start, span.len(), access, 0, key, 0, out, none);
-            self.origin().open("fi_mr_reg", open)?
-        };
-        self.registrations.set(self.registrations.get() + 1);
-        Ok(Region { region, _domain: self.domain.clone() })
-    }
-
-    fn bind(&self, Region { region, .. }: &Region) -> Result<(), Error> {
-        // SAFETY: both are open and of one domain.
-        unsafe {
-            self.origin()
-                .check("fi_mr_bind", sys::fi_bind(region.fid(), self.endpoint.fid(), 0))?;
-            let enable = sys::fi_control(region.fid(), sys::FI_ENABLE as _, ptr::null_mut());
-            self.origin().check("fi_mr_enable", enable)
-        }
-    }
-
-    fn identify(&self, Region { region, .. }: &Region) -> (u64, *mut c_void) {
-        // SAFETY: the region is open. These are `fi_mr_key` and `fi_mr_desc`.
-        unsafe { ((*region.as_ptr()).key, (*region.as_ptr()).mem_desc) }
     }
 }

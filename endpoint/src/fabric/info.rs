@@ -1,14 +1,14 @@
 //! Asking libfabric which provider can serve an address.
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
 
 use ringwire_mr::MrMode;
 use ringwire_sys::{self as sys, Library, fi_info};
 
+use super::discovery::{EndpointType, Offer, survey};
 use super::object::{Origin, socket_address};
-use crate::address::Place;
 use crate::{Address, Capabilities, Error, Hints, Mode};
 
 /// A list of `fi_info` that libfabric allocated. Its methods are about the first entry.
@@ -31,45 +31,114 @@ impl Info {
 
     /// Finds a connected endpoint that listens on, or else connects to, a numeric `address`.
     pub(crate) fn find(address: &Address, hints: &Hints, listen: bool) -> Result<Self, Error> {
-        let library = Library::get()?;
-        let (Place::Fabric { scheme, .. }, Some(socket)) = (address.place(), address.socket_addr())
-        else {
-            unreachable!("only resolved fabric addresses reach libfabric");
-        };
-        let providers = match (&hints.provider, scheme.as_str()) {
-            (Some(provider), _) => vec![provider.as_str()],
-            // In 1.17 `net` is the provider that later became `tcp`, and the old one scales badly.
-            (None, "tcp") if library.version == (1, 17) => vec!["net", "tcp"],
-            (None, scheme) => vec![scheme.trim_start_matches("ofi+")],
-        };
-        let mut wanted = hints.capabilities | Capabilities::MESSAGES;
-        let mut order = sys::FI_ORDER_SAS;
+        let (mut wanted, mut order) =
+            (hints.capabilities | Capabilities::MESSAGES, sys::FI_ORDER_SAS);
         if hints.mode.or(address.mode()) == Some(Mode::Rdma) {
             wanted |= Capabilities::ONE_SIDED;
             order |= sys::FI_ORDER_SAW | sys::FI_ORDER_WAW;
         }
+        Self::choose(address, hints, EndpointType::Connected, wanted, |query| {
+            // SAFETY: the entry and its attributes are ours.
+            unsafe {
+                let raw = query.raw.as_mut();
+                (*raw.tx_attr).msg_order = order;
+                (*raw.rx_attr).msg_order = order;
+                (*raw.domain_attr).cq_data_size = 4;
+            }
+            if address.shares_receives() {
+                query.share_receives();
+            }
+            query.search_at(address.socket_addr()?, if listen { sys::FI_SOURCE } else { 0 })
+        })
+    }
+
+    /// Finds an endpoint with an address vector, which assumes no ordering. It is bound to `address`
+    /// if that is numeric; else to `service`, or wherever the provider likes.
+    pub(crate) fn find_unconnected(
+        address: &Address,
+        hints: &Hints,
+        kind: EndpointType,
+        service: Option<&str>,
+    ) -> Result<Self, Error> {
+        let mut hints = hints.clone();
+        let mut socket = address.socket_addr();
+        if let Some(host) = socket.take_if(|_| {
+            kind == EndpointType::Datagram
+                && address.provider() == "verbs"
+                && !hints.capabilities.contains(Capabilities::MULTICAST)
+        }) {
+            // Its datagrams have no IP addresses, so the host only chooses the device.
+            let device =
+                Self::find(&address.at(SocketAddr::new(host.ip(), 0)), &Hints::default(), true)?
+                    .domain();
+            hints.domain.get_or_insert(format!("{device}-dgram"));
+        }
+        Self::choose(address, &hints, kind, hints.capabilities | Capabilities::MESSAGES, |query| {
+            if kind == EndpointType::Datagram {
+                query.allow_prefix();
+            }
+            match socket {
+                Some(socket) => query.search_at(socket, sys::FI_SOURCE),
+                None => query
+                    .search([None, service], if service.is_some() { sys::FI_SOURCE } else { 0 }),
+            }
+        })
+    }
+
+    /// Has `search` try each provider that the address and the hints allow.
+    fn choose(
+        address: &Address,
+        hints: &Hints,
+        kind: EndpointType,
+        wanted: Capabilities,
+        search: impl Fn(&mut Self) -> Option<Self>,
+    ) -> Result<Self, Error> {
+        let (library, is_layered) = (Library::get()?, kind == EndpointType::Connectionless);
+        let providers = match (&hints.provider, address.provider()) {
+            (Some(provider), _) => vec![provider.as_str()],
+            // In 1.17 `net` is the provider that later became `tcp`, and the old one scales badly.
+            (None, "tcp")
+                if library.version == (1, 17) && !address.as_ref().starts_with("ofi+") =>
+            {
+                vec!["net", if is_layered { "tcp;ofi_rxm" } else { "tcp" }]
+            }
+            (None, "verbs") if is_layered => vec!["verbs;ofi_rxm"],
+            (None, provider) => vec![provider],
+        };
         for provider in &providers {
             let mut query = Self::blank(library);
-            query.ask_for_connection(socket, wanted, order);
+            query.ask_for(kind, wanted);
             query.ask_for_names(provider, hints.domain.as_deref())?;
-            let found = query.search(Some(socket), if listen { sys::FI_SOURCE } else { 0 });
             // tcp answers with the address's interface, whichever was asked for.
-            if let Some(found) =
-                found.filter(|it| hints.domain.as_ref().is_none_or(|name| *name == it.domain()))
+            if let Some(found) = search(&mut query)
+                .filter(|it| hints.domain.as_ref().is_none_or(|name| *name == it.domain()))
             {
                 return Ok(found);
             }
         }
         let names: Vec<_> = wanted.iter_names().map(|(name, _)| name).collect();
+        let sharing = if address.shares_receives() { " and shared receive" } else { "" };
         let domain = hints.domain.as_ref().map_or(String::new(), |name| format!(" on {name}"));
+        let has_it = |it: &Offer| {
+            it.endpoint_type == kind
+                && it.capabilities.contains(wanted)
+                && (it.has_shared_receive || sharing.is_empty())
+        };
+        let others =
+            survey(|_| false)?.into_iter().filter(|provider| provider.offers.iter().any(has_it));
         Err(Error::NoProvider {
             provider: providers.join(" or "),
-            wanted: format!("connections with {} for {socket}{domain}", names.join(", ")),
+            wanted: format!(
+                "{kind} endpoints with {}{sharing} for {}{domain}",
+                names.join(", "),
+                address.site()
+            ),
+            offered_by: others.map(|provider| provider.name).collect(),
         })
     }
 
     /// Hints that rule out only what ringwire cannot obey.
-    fn blank(library: &'static Library) -> Self {
+    pub(super) fn blank(library: &'static Library) -> Self {
         // SAFETY: duplicating null allocates an empty `fi_info` with all its attributes.
         unsafe {
             let info =
@@ -81,19 +150,24 @@ impl Info {
         }
     }
 
-    fn ask_for_connection(&mut self, socket: SocketAddr, wanted: Capabilities, order: u64) {
+    fn ask_for(&mut self, kind: EndpointType, wanted: Capabilities) {
         // SAFETY: the entry and its attributes are ours.
         unsafe {
             let raw = self.raw.as_mut();
             raw.caps = wanted.bits();
-            raw.addr_format =
-                if socket.is_ipv4() { sys::FI_SOCKADDR_IN } else { sys::FI_SOCKADDR_IN6 };
-            (*raw.ep_attr).type_ = sys::FI_EP_MSG;
-            (*raw.tx_attr).msg_order = order;
-            (*raw.rx_attr).msg_order = order;
+            (*raw.ep_attr).type_ = kind.code();
             (*raw.domain_attr).threading = sys::FI_THREAD_DOMAIN;
-            (*raw.domain_attr).cq_data_size = 4;
         }
+    }
+
+    pub(super) fn allow_prefix(&mut self) {
+        // SAFETY: the entry is ours.
+        unsafe { self.raw.as_mut() }.mode |= sys::FI_MSG_PREFIX;
+    }
+
+    pub(super) fn share_receives(&mut self) {
+        // SAFETY: the entry and its attributes are ours.
+        unsafe { (*self.entry().ep_attr).rx_ctx_cnt = sys::FI_SHARED_CONTEXT as usize };
     }
 
     fn ask_for_names(&mut self, provider: &str, domain: Option<&str>) -> Result<(), Error> {
@@ -110,25 +184,38 @@ impl Info {
         Ok(())
     }
 
-    fn search(&self, socket: Option<SocketAddr>, flags: u64) -> Option<Self> {
-        let names = socket.map(|socket| {
-            let host = match socket {
-                SocketAddr::V6(v6) if v6.scope_id() != 0 => {
-                    format!("{}%{}", v6.ip(), v6.scope_id())
-                }
-                _ => socket.ip().to_string(),
-            };
-            [host, socket.port().to_string()].map(|text| CString::new(text).expect("only digits"))
-        });
-        let [node, service] = names
-            .as_ref()
-            .map_or([ptr::null(); 2], |names| names.each_ref().map(|name| name.as_ptr()));
+    fn search_at(&mut self, socket: SocketAddr, flags: u64) -> Option<Self> {
+        // SAFETY: the entry is ours.
+        unsafe { self.raw.as_mut() }.addr_format =
+            if socket.is_ipv4() { sys::FI_SOCKADDR_IN } else { sys::FI_SOCKADDR_IN6 };
+        let host = match socket {
+            SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
+            _ => socket.ip().to_string(),
+        };
+        self.search([Some(&host), Some(&socket.port().to_string())], flags)
+    }
+
+    /// `names` are the node and the service.
+    pub(super) fn search(&self, names: [Option<&str>; 2], flags: u64) -> Option<Self> {
+        let names =
+            names.map(|name| name.map(|it| CString::new(it).expect("addresses have no NUL")));
+        let [node, service] =
+            names.each_ref().map(|name| name.as_ref().map_or(ptr::null(), |it| it.as_ptr()));
         let mut found = ptr::null_mut();
         // SAFETY: the strings and hints outlive the call, and its result is ours.
         unsafe {
             let getinfo = self.library.fi_getinfo;
             let result = getinfo(sys::API_VERSION, node, service, flags, self.as_ptr(), &mut found);
             (result == 0).then(|| Self::own(found, self.library))?
+        }
+    }
+
+    /// A copy of each entry of the list.
+    pub(super) fn each(&self) -> impl Iterator<Item = Self> {
+        // SAFETY: the list owns every entry, and each copy is ours.
+        unsafe {
+            let entries = std::iter::successors(Some(self.entry()), |entry| entry.next.as_ref());
+            entries.filter_map(|entry| Self::own((self.library.fi_dupinfo)(entry), self.library))
         }
     }
 
@@ -144,6 +231,47 @@ impl Info {
     pub(super) fn domain_attr(&self) -> &sys::fi_domain_attr {
         // SAFETY: every entry has its attributes.
         unsafe { &*self.entry().domain_attr }
+    }
+
+    pub(super) fn endpoint_attr(&self) -> &sys::fi_ep_attr {
+        // SAFETY: every entry has its attributes.
+        unsafe { &*self.entry().ep_attr }
+    }
+
+    fn transmit_attr(&self) -> &sys::fi_tx_attr {
+        // SAFETY: every entry has its attributes.
+        unsafe { &*self.entry().tx_attr }
+    }
+
+    pub(super) fn inject_size(&self) -> usize {
+        self.transmit_attr().inject_size
+    }
+
+    pub(super) fn ordering(&self) -> u64 {
+        self.transmit_attr().msg_order
+    }
+
+    pub(super) fn receive_queue_size(&self) -> usize {
+        // SAFETY: every entry has its attributes.
+        unsafe { (*self.entry().rx_attr).size }
+    }
+
+    pub(super) fn prefix_size(&self) -> usize {
+        if self.entry().mode & sys::FI_MSG_PREFIX == 0 {
+            0
+        } else {
+            self.endpoint_attr().msg_prefix_size
+        }
+    }
+
+    pub(super) fn has_socket_addresses(&self) -> bool {
+        [sys::FI_SOCKADDR, sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6]
+            .contains(&self.entry().addr_format)
+    }
+
+    pub(super) fn source(&self) -> Option<SocketAddr> {
+        // SAFETY: an entry's addresses have the stated lengths.
+        unsafe { address_at(self.entry().src_addr, self.entry().src_addrlen) }
     }
 
     pub(super) fn origin(&self) -> Origin {
@@ -165,8 +293,7 @@ impl Info {
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
-        // SAFETY: every entry has its attributes.
-        unsafe { (*self.entry().ep_attr).protocol == sys::FI_PROTO_IWARP }
+        self.endpoint_attr().protocol == sys::FI_PROTO_IWARP
     }
 
     /// Whether a remote write with data takes one of the target's posted receives.
@@ -199,7 +326,7 @@ impl Drop for Info {
 /// # Safety
 ///
 /// `address` is null or has `size` bytes.
-unsafe fn address_at(address: *const c_void, size: usize) -> Option<SocketAddr> {
+pub(super) unsafe fn address_at(address: *const c_void, size: usize) -> Option<SocketAddr> {
     let address = NonNull::new(address.cast_mut())?;
     // SAFETY: no more is copied than there is, or than fits.
     unsafe {
@@ -220,50 +347,4 @@ unsafe fn text(name: *const c_char) -> String {
     }
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
-}
-
-/// A libfabric provider that works on this machine.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Provider {
-    /// Its name.
-    pub name: String,
-    /// Its devices or interfaces, for [`Hints::domain`].
-    pub domains: Vec<String>,
-    /// Where it can listen for connections, which channels need.
-    pub addresses: Vec<IpAddr>,
-}
-
-/// The major and minor version of libfabric, which is loaded if it has not been.
-pub fn libfabric_version() -> Result<(u32, u32), Error> {
-    Ok(Library::get()?.version)
-}
-
-/// The providers that work on this machine.
-pub fn providers() -> Result<Vec<Provider>, Error> {
-    let list = Info::blank(Library::get()?).search(None, 0);
-    let mut providers = Vec::<Provider>::new();
-    let mut next = list.as_ref().map(Info::entry);
-    while let Some(entry) = next {
-        // SAFETY: `list` owns every entry, each with its attributes.
-        let (name, domain, address) = unsafe {
-            next = entry.next.as_ref();
-            let address = address_at(entry.src_addr, entry.src_addrlen);
-            let address = address.filter(|_| (*entry.ep_attr).type_ == sys::FI_EP_MSG);
-            (text((*entry.fabric_attr).prov_name), text((*entry.domain_attr).name), address)
-        };
-        let index =
-            providers.iter().position(|provider| provider.name == name).unwrap_or_else(|| {
-                providers.push(Provider { name, domains: Vec::new(), addresses: Vec::new() });
-                providers.len() - 1
-            });
-        let provider = &mut providers[index];
-        if let Some(address) = address.filter(|it| !provider.addresses.contains(&it.ip())) {
-            provider.addresses.push(address.ip());
-        }
-        if !provider.domains.contains(&domain) {
-            provider.domains.push(domain);
-        }
-    }
-    Ok(providers)
 }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use ringwire_sys::{self as sys, fid_pep};
 
-use super::domain::is_software;
 use super::events::{Event, Fabric};
 use super::object::{Object, cm_data_max, socket_address};
+use super::queues::is_software;
 use super::{Info, sockets};
 use crate::{Error, lock};
 
@@ -48,7 +48,7 @@ impl PassiveEndpoint {
         this.address()
             .filter(|_| has_socket)
             .into_iter()
-            .for_each(|bound| sockets::tame(bound, None));
+            .for_each(|bound| sockets::tame(bound, None, rustix::net::SocketType::STREAM));
         Ok(this)
     }
 

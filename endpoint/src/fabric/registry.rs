@@ -10,7 +10,7 @@ use std::task::{Wake, Waker};
 
 use ringwire_mr::{Access, Region, Registration};
 
-use super::Endpoint;
+use super::queues::Registrant;
 use crate::Error;
 
 struct Registered {
@@ -47,7 +47,7 @@ impl Registry {
 
     pub(super) fn descriptor(
         &self,
-        endpoint: &Endpoint,
+        endpoint: &Registrant,
         region: &Arc<Region>,
     ) -> Result<*mut c_void, Error> {
         let mut by_id = self.by_id.borrow_mut();

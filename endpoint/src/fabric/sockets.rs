@@ -1,4 +1,4 @@
-//! Correcting the tcp providers' sockets, whose descriptors libfabric does not give out.
+//! Correcting the tcp and udp providers' sockets, whose descriptors libfabric does not give out.
 //!
 //! They lack close-on-exec, so a child process would keep a port or a connection open. And a new
 //! connection's request is read with a blocking call, so a client that sends half of one would stop
@@ -15,8 +15,11 @@ use rustix::net::{SocketType, getpeername, getsockname, sockopt};
 /// The search upwards ends after this many unused descriptors in a row.
 const GAP_MAX: RawFd = 4096;
 
+/// udp asks for no more than the default, which holds under a hundred datagrams.
+const DATAGRAM_BUFFER: usize = 4 << 20;
+
 /// Finds the socket with these addresses, which the caller keeps open.
-pub(super) fn tame(local: SocketAddr, peer: Option<SocketAddr>) {
+pub(super) fn tame(local: SocketAddr, peer: Option<SocketAddr>, kind: SocketType) {
     // Only a hint: the next socket is usually near the last.
     static LAST: AtomicI32 = AtomicI32::new(0);
     let (last, mut highest) = (LAST.load(Ordering::Relaxed), 0);
@@ -31,10 +34,15 @@ pub(super) fn tame(local: SocketAddr, peer: Option<SocketAddr>) {
             highest = highest.max(if name == Err(Errno::BADF) { 0 } else { number });
             if name == Ok(local.into())
                 && getpeername(socket).ok().flatten() == peer.map(Into::into)
-                && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
-                && (peer.is_some() || sockopt::socket_acceptconn(socket) == Ok(true))
+                && sockopt::socket_type(socket) == Ok(kind)
+                && (peer.is_some()
+                    || kind == SocketType::DGRAM
+                    || sockopt::socket_acceptconn(socket) == Ok(true))
             {
-                // Neither can fail on an open socket.
+                // None of these can fail on an open socket.
+                if kind == SocketType::DGRAM {
+                    let _ = sockopt::set_socket_recv_buffer_size(socket, DATAGRAM_BUFFER);
+                }
                 let _ = fcntl_setfd(socket, FdFlags::CLOEXEC);
                 let _ = sockopt::set_socket_timeout(
                     socket,

@@ -2,12 +2,15 @@
 //! `docs/formats.md` gives the bytes.
 
 mod greeting;
+pub(crate) mod packet;
 mod pulse;
+mod sorter;
 mod status;
 mod stream;
 
 pub(crate) use greeting::{Greeting, Verdict};
 pub(crate) use pulse::Pulse;
+pub(crate) use sorter::Sorter;
 pub(crate) use status::Status;
 pub(crate) use stream::{Extent, Streams, View};
 

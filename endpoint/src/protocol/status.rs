@@ -9,6 +9,10 @@ pub(crate) struct Status {
     // About the stream that the speaker receives.
     pub(crate) arrived: u64,
     pub(crate) released: u64,
+    /// The peer may send up to here.
+    pub(crate) credit: u64,
+    /// How many times bytes have been dropped, to be sent again from `arrived`.
+    pub(crate) refusals: u64,
     pub(crate) acknowledged: u64,
     /// The stream's end has arrived.
     pub(crate) end_seen: bool,
@@ -36,8 +40,8 @@ struct Encoded {
     flags: U32,
     ending: U32,
     /// `arrived`, `released`, where the receiver stopped, `want_arrived`, `want_released`, the end,
-    /// `acknowledged`, `quorum`.
-    positions: [U64; 8],
+    /// `acknowledged`, `quorum`, `credit`, `refusals`.
+    positions: [U64; 10],
 }
 
 impl Status {
@@ -56,6 +60,8 @@ impl Status {
             end,
             self.acknowledged,
             self.quorum,
+            self.credit,
+            self.refusals,
         ];
         zerocopy::transmute!(Encoded {
             flags: flags.into_iter().rfold(0, |bits, flag| bits << 1 | u32::from(flag)).into(),
@@ -66,14 +72,26 @@ impl Status {
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
         let encoded = Encoded::read_from_bytes(bytes).map_err(|_| Fault::Corrupt)?;
-        let [arrived, released, read, want_arrived, want_released, end, acknowledged, quorum] =
-            encoded.positions.map(U64::get);
+        let [
+            arrived,
+            released,
+            read,
+            want_arrived,
+            want_released,
+            end,
+            acknowledged,
+            quorum,
+            credit,
+            refusals,
+        ] = encoded.positions.map(U64::get);
         let [end_seen, gone, done, busy] = [1, 2, 4, 8].map(|bit| encoded.flags.get() & bit != 0);
         let (end, receiver_gone) =
             (Fault::decode(encoded.ending.get()).map(|ending| (end, ending)), gone.then_some(read));
         Ok(Self {
             arrived,
             released,
+            credit,
+            refusals,
             acknowledged,
             quorum,
             end_seen,

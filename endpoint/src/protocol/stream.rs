@@ -17,6 +17,11 @@ impl Extent {
     pub(crate) const fn from_zero(size: usize) -> Self {
         Self { size, start: 0 }
     }
+
+    /// How far a peer may send into this ring.
+    pub(crate) fn credit(self, released: u64) -> u64 {
+        released + (self.size - frame_max(self.size)) as u64
+    }
 }
 
 /// This side's rings and users, at one moment.
@@ -33,6 +38,8 @@ pub(crate) struct View {
     pub(crate) arrived: u64,
     /// The inbound `protect_start`.
     pub(crate) released: u64,
+    pub(crate) credit: u64,
+    pub(crate) refusals: u64,
     pub(crate) acknowledged: u64,
     /// How far the receiver had read when it was dropped.
     pub(crate) receiver_gone: Option<u64>,
@@ -45,11 +52,12 @@ pub(crate) struct View {
 
 #[derive(Debug)]
 pub(crate) struct Streams {
-    outbound_size: u64,
     /// Credit goes back unasked in steps of this size.
     credit_step: u64,
     frame_max: u64,
     sent: u64,
+    /// The furthest that `sent` has been.
+    furthest: u64,
     /// Set when this side ends the outbound stream in its sender's stead.
     cut: Option<(u64, Fault)>,
     told: Status,
@@ -57,17 +65,52 @@ pub(crate) struct Streams {
 }
 
 impl Streams {
+    /// Between two rings, which start with all the credit that they can give.
     pub(crate) fn new(outbound: Extent, inbound: Extent) -> Self {
-        let at = |start| Status { arrived: start, released: start, ..Status::default() };
+        let mut streams = Self::on_request(
+            outbound.start,
+            inbound.start,
+            frame_max(outbound.size),
+            inbound.size / 8,
+        );
+        (streams.heard.credit, streams.told.credit) =
+            (outbound.credit(outbound.start), inbound.credit(inbound.start));
+        streams
+    }
+
+    /// With no credit to begin with.
+    pub(crate) fn on_request(
+        outbound_start: u64,
+        inbound_start: u64,
+        frame_max: usize,
+        credit_step: usize,
+    ) -> Self {
+        let at =
+            |start| Status { arrived: start, released: start, credit: start, ..Status::default() };
         Self {
-            outbound_size: outbound.size as u64,
-            credit_step: inbound.size as u64 / 8,
-            frame_max: frame_max(outbound.size) as u64,
-            sent: outbound.start,
+            credit_step: credit_step as u64,
+            frame_max: frame_max as u64,
+            sent: outbound_start,
+            furthest: outbound_start,
             cut: None,
-            told: at(inbound.start),
-            heard: at(outbound.start),
+            told: at(inbound_start),
+            heard: at(outbound_start),
         }
+    }
+
+    /// The peer's latest status.
+    pub(crate) fn heard(&self) -> &Status {
+        &self.heard
+    }
+
+    /// No byte from here on has left this side.
+    pub(crate) fn furthest(&self) -> u64 {
+        self.furthest
+    }
+
+    /// Sends again whatever has not arrived. The wire must keep bytes until they have.
+    pub(crate) fn rewind(&mut self) {
+        self.sent = self.heard.arrived;
     }
 
     /// Whether `status` says nothing new, as a heartbeat on an idle channel does.
@@ -77,23 +120,25 @@ impl Streams {
 
     pub(crate) fn hear(&mut self, status: Status) -> Result<(), Fault> {
         let Status { arrived, released, .. } = self.heard;
-        let possible = (arrived..=self.sent).contains(&status.arrived)
+        let possible = (arrived..=self.furthest).contains(&status.arrived)
             && (released..=status.arrived).contains(&status.released)
             && status.acknowledged <= status.arrived
             && status.receiver_gone.is_none_or(|read| read <= status.arrived)
             && (!status.end_seen || self.told.end.is_some());
-        possible.then(|| self.heard = status).ok_or(Fault::Corrupt)
+        possible
+            .then(|| (self.heard, self.sent) = (status, self.sent.max(status.arrived)))
+            .ok_or(Fault::Corrupt)
     }
 
     /// The range to send next. Call `frame_sent` if the wire takes it.
     pub(crate) fn next_frame(&self, view: &View) -> Option<Range<u64>> {
-        let end = self.sendable(view).min(self.credit()).min(self.sent + self.frame_max);
+        let end = self.sendable(view).min(self.heard.credit).min(self.sent + self.frame_max);
         (end > self.sent && self.heard.receiver_gone.is_none() && !self.told.done)
             .then_some(self.sent..end)
     }
 
     pub(crate) fn frame_sent(&mut self, frame: Range<u64>) {
-        self.sent = frame.end;
+        (self.sent, self.furthest) = (frame.end, self.furthest.max(frame.end));
     }
 
     /// Ends a stream that its sender left open, after what has been committed.
@@ -128,7 +173,7 @@ impl Streams {
 
     /// Whether committed bytes wait for credit.
     pub(crate) fn is_blocked(&self, view: &View) -> bool {
-        self.sent == self.credit() && self.sent < self.sendable(view)
+        self.sent >= self.heard.credit && self.sent < self.sendable(view)
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -151,6 +196,8 @@ impl Streams {
         let status = Status {
             arrived: view.arrived,
             released: view.released,
+            credit: view.credit,
+            refusals: view.refusals,
             acknowledged: view.acknowledged,
             quorum: view.quorum,
             end_seen,
@@ -170,7 +217,8 @@ impl Streams {
             || (status.acknowledged, status.quorum) != (told.acknowledged, told.quorum)
             // While the stream is open, being busy is no news.
             || (status.busy != told.busy && (told.busy || end.is_some()))
-            || status.released >= told.released + self.credit_step
+            || status.credit.abs_diff(told.credit) >= self.credit_step
+ || status.refusals != told.refusals
             || asks(status.want_arrived, told.want_arrived, heard.arrived)
             || asks(status.want_released, told.want_released, heard.released)
             || answers(heard.want_arrived, told.arrived, status.arrived)
@@ -189,10 +237,6 @@ impl Streams {
 
     fn sendable(&self, view: &View) -> u64 {
         self.cut.map_or(view.committed, |(position, _)| position)
-    }
-
-    fn credit(&self) -> u64 {
-        self.heard.released + self.outbound_size - self.frame_max
     }
 }
 
@@ -224,10 +268,15 @@ mod tests {
     #[test]
     fn credit_returns_by_eighths_and_at_once_to_a_blocked_sender() {
         let (mut sender, mut receiver) = (streams(), streams());
-        let sending = View { committed: RING, ..View::default() };
+        let sending = View { committed: RING, credit: RING * 3 / 4, ..View::default() };
         let arrived = send_all(&mut sender, &sending);
         assert_eq!(arrived, RING * 3 / 4);
-        let released = |released| View { arrived, released, ..View::default() };
+        let released = |released| View {
+            arrived,
+            released,
+            credit: released + RING * 3 / 4,
+            ..View::default()
+        };
         assert!(!tell(&mut receiver, &released(8), &mut sender));
         assert!(tell(&mut sender, &sending, &mut receiver));
         assert!(tell(&mut receiver, &released(8), &mut sender));

@@ -4,8 +4,10 @@ mod fabric;
 mod lane;
 mod local;
 mod memory;
+pub(crate) mod pipe;
 pub(crate) mod shared;
 mod socket;
+mod tunnel;
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -184,12 +186,13 @@ pub(crate) trait Knock: Send {
 }
 
 /// Prepares to connect to a resolved address.
-pub(crate) fn dial(address: &Address, hints: &Hints) -> Result<Opener, Error> {
+pub(crate) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Error> {
     refuse_fabric_hints(address, hints)?;
     match address.place() {
         Place::Local(name) => local::dial(address, name),
-        Place::Memory(_) => Ok(memory::dial(address)),
-        Place::Fabric { .. } => fabric::dial(address, hints),
+        Place::Memory(_) => memory::dial(address),
+        _ if address.is_tunnelled() => tunnel::dial(address, hints).await,
+        _ => fabric::dial(address, hints),
     }
 }
 
@@ -199,13 +202,14 @@ pub(crate) fn listen(address: &Address, hints: &Hints) -> Result<Listening, Erro
     match address.place() {
         Place::Local(name) => local::listen(address, name),
         Place::Memory(_) => memory::listen(address),
-        Place::Fabric { .. } => fabric::listen(address, hints),
+        _ if address.is_tunnelled() => tunnel::listen(address, hints),
+        _ => fabric::listen(address, hints),
     }
 }
 
-fn refuse_fabric_hints(address: &Address, hints: &Hints) -> Result<(), Error> {
+pub(crate) fn refuse_fabric_hints(address: &Address, hints: &Hints) -> Result<(), Error> {
     let names = hints.provider.is_some() || hints.domain.is_some() || hints.mode.is_some();
-    if address.mode().is_none() && (names || !Capabilities::MESSAGES.contains(hints.capabilities)) {
+    if !address.has_provider() && (names || !Capabilities::MESSAGES.contains(hints.capabilities)) {
         return Err(Error::Setting(format!(
             "{address} uses no libfabric provider; leave the hints for provider, domain, mode and \
              capabilities unset"

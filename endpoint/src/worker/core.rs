@@ -53,6 +53,7 @@ struct Entry {
     was_idle: bool,
     serial: u64,
     has_socket: bool,
+    is_polled: bool,
     hot: bool,
     /// Whether it has worked since the last chores.
     busy: bool,
@@ -67,6 +68,8 @@ pub(crate) struct Core {
     mailbox: Arc<Mailbox>,
     mail: Mail,
     hot: VecDeque<usize>,
+    /// Those that are hot whenever the worker is awake.
+    polled: Vec<usize>,
     /// Links to step now. Kept for its allocation, as are `mail` and `descriptors`.
     due: Vec<usize>,
     descriptors: Vec<PollFd<'static>>,
@@ -94,6 +97,7 @@ impl Core {
             mailbox,
             mail: Mail::default(),
             hot: VecDeque::new(),
+            polled: Vec::new(),
             due: Vec::new(),
             descriptors: Vec::new(),
             timers: BinaryHeap::new(),
@@ -133,8 +137,19 @@ impl Core {
         let waker = Waker::from(Arc::new(LinkWaker(self.mailbox.clone(), index)));
         let (domains, mailbox) = (&mut self.domains, &self.mailbox);
         let (link, made) = make(Site { link: index, waker: &waker, domains, mailbox })?;
+        let is_polled = link.is_polled();
+        self.polled.extend(is_polled.then_some(index));
         let [was_idle, has_socket, hot, busy] = [false; 4];
-        self.links.insert(Entry { link, was_idle, serial, has_socket, hot, busy, timer: None });
+        self.links.insert(Entry {
+            link,
+            was_idle,
+            serial,
+            has_socket,
+            is_polled,
+            hot,
+            busy,
+            timer: None,
+        });
         self.due.push(index);
         Ok((id, made))
     }
@@ -260,6 +275,7 @@ impl Core {
         if step == Step::Closed {
             let Entry { link, hot, has_socket, .. } = self.links.remove(index);
             self.socket_links -= usize::from(has_socket);
+            self.polled.retain(|&polled| polled != index);
             if hot {
                 self.hot.retain(|&hot| hot != index);
             }
@@ -267,7 +283,7 @@ impl Core {
             return true;
         }
         entry.was_idle = step == Step::Idle;
-        entry.busy |= step == Step::Worked;
+        entry.busy |= step == Step::Worked || entry.is_polled;
         if !std::mem::replace(&mut entry.hot, true) {
             self.hot.push_back(index);
         }
@@ -310,7 +326,11 @@ impl Core {
         // Whatever ends the sleep or prevents it may be a connection event.
         (self.next_chores, self.next_events) = (now, now);
         self.domains.sweep();
-        !self.cool(now, true) && self.domains.in_use().all(|domain| domain.may_sleep())
+        let is_idle = !self.cool(now, true);
+        let cooled =
+            self.polled.iter().filter(|&&it| !std::mem::replace(&mut self.links[it].hot, true));
+        self.hot.extend(cooled);
+        is_idle && self.domains.in_use().all(|domain| domain.may_sleep())
     }
 
     pub(super) fn descriptor(&mut self) -> Result<OwnedFd, Error> {
@@ -398,8 +418,10 @@ impl Core {
     pub(super) fn shut_down(&mut self) {
         self.read_mail();
         while !self.is_empty() {
+            let is_feeding = self.links.iter().any(|(_, entry)| entry.link.feeds_links());
             for (index, entry) in &mut self.links {
-                self.due.extend(entry.link.stop().then_some(index));
+                let is_next = entry.link.feeds_links() == is_feeding;
+                self.due.extend((is_next && entry.link.stop()).then_some(index));
             }
             if !self.poll(BUDGET) {
                 self.park(None);

@@ -8,6 +8,7 @@ mod link;
 mod mailbox;
 #[cfg(all(test, ringwire_loom))]
 mod models;
+mod orders;
 mod receipts;
 pub(crate) mod reply;
 mod resident;
@@ -28,6 +29,7 @@ pub(crate) use self::handle::Admission;
 pub use self::handle::WorkerHandle;
 pub(crate) use self::link::Link;
 use self::mailbox::Mailbox;
+pub(crate) use self::orders::{Orders, Tray};
 pub(crate) use self::receipts::{Receipt, Receipts};
 use self::reply::Responder;
 pub(crate) use self::resident::{Resident, Step};

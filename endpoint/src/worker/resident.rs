@@ -27,8 +27,20 @@ pub(crate) trait Resident {
     /// When it must be stepped, even if nothing happens.
     fn deadline(&self) -> Option<Instant>;
 
-    /// The worker is stopping, so it must close within a bounded time. Returns whether that is news.
+    /// The worker is stopping, or its owner has gone, so it must close within a bounded time.
+    /// Returns whether that is news.
     fn stop(&mut self) -> bool;
+
+    /// Whether it has a queue of its own to poll. It is then stepped for as long as the worker is
+    /// awake, and armed only before a sleep.
+    fn is_polled(&self) -> bool {
+        false
+    }
+
+    /// Whether it gives links bytes to send, and so must close before they are stopped.
+    fn feeds_links(&self) -> bool {
+        false
+    }
 
     /// Follows [`Step::Closed`].
     fn close(self: Box<Self>) {}

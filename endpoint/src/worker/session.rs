@@ -272,6 +272,7 @@ impl Session {
             quorum: outbound.ring().gauge(Gauge::Quorum),
             ..self.view
         };
+        self.view.credit = Extent::from_zero(inbound.ring().capacity()).credit(self.view.released);
         if let Some(ending) = self.streams.as_ref().and_then(|it| it.inbound_ending(&self.view)) {
             inbound.finish(ending);
         }

@@ -261,7 +261,8 @@ impl Transport {
         // SAFETY: the piece is kept until the registration closes, which on this provider ends the
         // peer's accesses, and no one has a reference to bytes that are granted for writing.
         let registration =
-            unsafe { Registration::of_span(endpoint, piece.bytes(), None, access) }.ok()?;
+            unsafe { Registration::of_span(&endpoint.registrant, piece.bytes(), None, access) }
+                .ok()?;
         let window = registration.window();
         self.exposed.insert(grant, (registration, piece.clone()));
         window

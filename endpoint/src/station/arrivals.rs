@@ -1,0 +1,166 @@
+//! What a station does with each packet, and with strangers.
+
+use std::time::Duration;
+
+use ringwire_ring::Ring;
+
+use super::budget::Account;
+use super::conversation::{Conversation, send_note};
+use super::talk::{Ending, Role, Talk};
+use super::{Station, Switchboard, TICK, key_of};
+use crate::Address;
+use crate::protocol::packet::{Note, Packet, kind};
+use crate::wire::pipe::{self, Pipe};
+
+impl Switchboard {
+    #[inline]
+    pub(super) fn sort(&mut self, packet: &[u8]) {
+        let (id, outcome) = match Packet::decode(packet) {
+            Some(Packet::Frame { to, position, bytes }) => {
+                let Some(talk) = Self::find(&mut self.talks, to) else { return };
+                (to, talk.take_frame(position, bytes, self.budget.as_mut()))
+            }
+            Some(Packet::Note { note, .. }) => match Self::find(&mut self.talks, note.to.get()) {
+                Some(talk)
+                    if talk.is_with(note)
+                        && !matches!((&talk.role, note.kind), (Role::Knocking, kind::PIPE)) =>
+                {
+                    (note.to.get(), talk.take_note(note, self.budget.as_mut()))
+                }
+                _ => return self.strays.push(packet.into()),
+            },
+            None => return,
+        };
+        self.heat(key_of(id));
+        self.ended.extend(outcome.err().map(|ending| (id, ending)));
+    }
+
+    /// Returns whether anyone got any.
+    #[inline]
+    pub(super) fn share_out_credit(&mut self) -> bool {
+        let mut has_granted = false;
+        while let Some((budget, id)) =
+            self.budget.as_mut().and_then(|it| it.next_in_line().map(|id| (it, id)))
+        {
+            if !budget.grant(Self::find(&mut self.talks, id).and_then(Talk::account)) {
+                break;
+            }
+            self.heat(key_of(id));
+            has_granted = true;
+        }
+        has_granted
+    }
+}
+
+impl Station {
+    #[inline]
+    pub(super) fn answer_strays(&mut self) {
+        for packet in std::mem::take(&mut self.board.strays) {
+            let Some(Packet::Note { note, site, greeting }) = Packet::decode(&packet) else {
+                continue;
+            };
+            let address = self
+                .voice
+                .post
+                .address
+                .at_site(site)
+                .filter(|_| matches!(note.kind, kind::MESSAGES | kind::PIPE));
+            let Some(address) = address else { continue };
+            let Err(reason) = self.receive_stray(note, &address, greeting) else { continue };
+            if self.voice.post.route_count() < 2 * self.config.peers_max + 64 {
+                let route = self.voice.post.route(&address);
+                send_note(
+                    &mut self.voice.post,
+                    &route,
+                    Note::new(reason, note.from.get(), note.to.get(), self.voice.incarnation),
+                    &[],
+                );
+                self.tick_by(ringwire_sync::now() + TICK);
+            }
+        }
+    }
+
+    /// Returns why not, if the note has no conversation and can get none.
+    fn receive_stray(&mut self, note: &Note, address: &Address, greeting: &[u8]) -> Result<(), u8> {
+        let origin = (note.incarnation.get(), note.from.get());
+        let key = match (self.board.opened_by_peers.get(&origin).copied(), note.to.get()) {
+            (Some(key), 0) => key,
+            (Some(key), to) if self.board.talks[key].conversation.id == to => {
+                self.let_in(key, address)
+                    .inspect_err(|_| self.board.ended.push((to, Ending::HungUp(kind::RESET))))?;
+                key
+            }
+            (None, 0) if note.start.get() <= Ring::START_MAX && origin.0 != 0 && origin.1 != 0 => {
+                self.open(note, address, greeting)?
+            }
+            _ => return Err(kind::RESET),
+        };
+        let talk = &mut self.board.talks[key];
+        talk.conversation.owes_note = true;
+        let heard = talk.take_note(note, self.board.budget.as_mut());
+        self.board.ended.extend(heard.err().map(|ending| (talk.conversation.id, ending)));
+        self.board.heat(key);
+        Ok(())
+    }
+
+    fn open(&mut self, note: &Note, address: &Address, greeting: &[u8]) -> Result<usize, u8> {
+        let (start, ring_size) = (note.start.get(), note.ring_size.get() as usize);
+        let inbox = self.board.budget.as_ref().filter(|_| !self.is_inbox_closed);
+        let (role, step) = match (note.kind, inbox) {
+            _ if self.board.opened_by_peers.len() >= self.config.peers_max => {
+                return Err(kind::FULL);
+            }
+            (kind::PIPE, _) if self.backlog.strong_count() > 0 && start == 0 => {
+                (Role::Knocking, pipe::TUNNEL_SIZE / 8)
+            }
+            (kind::MESSAGES, Some(inbox)) if ring_size / 2 > inbox.hopper.span_max() => {
+                return Err(kind::OVERSIZED);
+            }
+            (kind::MESSAGES, Some(_)) => {
+                let peer = self
+                    .directory
+                    .meet(address, note.incarnation.get(), self.config.peers_max)
+                    .ok_or(kind::FULL)?;
+                self.board.budget.iter_mut().for_each(|budget| budget.active += 1);
+                (Role::Receiving(Account::new(peer, start, ring_size as u64)), 1)
+            }
+            _ => return Err(kind::CLOSED),
+        };
+        let route = self.voice.post.route(address);
+        let mut conversation = Conversation::new(
+            self.board.next_id(),
+            note.kind,
+            route,
+            None,
+            start,
+            step,
+            &self.voice.post,
+        );
+        (conversation.peer_id, conversation.greeting) = (note.from.get(), greeting.into());
+        let (key, origin) =
+            (self.add(conversation, role), (note.incarnation.get(), note.from.get()));
+        self.board.opened_by_peers.insert(origin, key);
+        self.board.talks[key].origin = Some(origin);
+        Ok(key)
+    }
+
+    /// Makes a pipe for a client that has answered, and so is there, and shows it to the listener.
+    fn let_in(&mut self, key: usize, address: &Address) -> Result<(), u8> {
+        let talk = &mut self.board.talks[key];
+        if matches!(talk.role, Role::Knocking) {
+            let backlog = self.backlog.upgrade().ok_or(kind::CLOSED)?;
+            let (pipe, outbound, inbound) =
+                Pipe::new(pipe::TUNNEL_SIZE, Some(&self.pool)).map_err(|_| kind::FULL)?;
+            backlog
+                .push(std::mem::take(&mut talk.conversation.greeting), address.clone(), pipe)
+                .ok_or(kind::FULL)?;
+            talk.open_pipe(outbound, inbound);
+        }
+        Ok(())
+    }
+}
+
+/// How long a peer says that it remembers a silent conversation.
+pub(super) fn memory_of(note: &Note) -> Duration {
+    Duration::from_millis(note.memory.get())
+}

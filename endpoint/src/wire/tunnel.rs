@@ -1,0 +1,95 @@
+//! Channels where there are no connections: pipes that stations carry.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use ringwire_sync::Wait;
+
+use super::pipe::{Backlog, Landing, Pipe, Piped, TUNNEL_SIZE};
+use super::{Description, Listening, Opener};
+use crate::carrier::{Berth, Post, source_towards};
+use crate::connectionless::EndpointConfig;
+use crate::station::Station;
+use crate::worker::{Orders, block_on};
+use crate::{Address, Config, Error, Hints, WorkerHandle, lock_std as lock};
+
+struct Terminal {
+    station: Orders<Station>,
+    address: Address,
+    /// What it was opened for. A worker's clients share one for each.
+    purpose: (Address, Option<String>, Option<String>),
+}
+
+static DIALING: Mutex<Vec<Weak<Terminal>>> = Mutex::new(Vec::new());
+
+impl Terminal {
+    async fn open(
+        address: Address,
+        hints: &Hints,
+        backlog: Weak<Backlog>,
+    ) -> Result<Arc<Self>, Error> {
+        let (berth, config) = (
+            Berth::new(address.as_ref(), hints, None)?,
+            EndpointConfig { peers_max: 1 << 16, ..Default::default() },
+        );
+        let opened = Orders::settle(hints.worker.as_ref(), move |site, tray| {
+            let pool = berth.pool.clone();
+            let post = Post::reliable(berth, config.peers_max, &site)?;
+            let address = post.address.clone();
+            let mut station = Station::new(post, config, pool, None, tray);
+            station.backlog = backlog;
+            Ok((station, address))
+        });
+        let purpose = (address, hints.provider.clone(), hints.domain.clone());
+        opened.await.map(|(station, address)| Arc::new(Self { station, address, purpose }))
+    }
+
+    fn landing(self: Arc<Self>) -> Landing {
+        let description = Description::without_fabric(self.address.provider());
+        Landing { address: self.address.clone(), description, _station: Some(self) }
+    }
+}
+
+pub(super) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Error> {
+    let unreachable = || Error::Unreachable { address: address.clone(), cause: "no route".into() };
+    let own = match address.socket_addr() {
+        Some(peer) => address.at(source_towards(peer, 0).ok_or_else(unreachable)?),
+        None => address.at_name("any".into()),
+    };
+    let (workers, purpose) = (
+        WorkerHandle::or_default(hints.worker.as_ref())?,
+        (own.clone(), hints.provider.clone(), hints.domain.clone()),
+    );
+    let suits = |it: &Arc<Terminal>| {
+        it.purpose == purpose && workers.workers().any(|worker| worker == it.station.worker)
+    };
+    let known = lock(&DIALING).iter().filter_map(Weak::upgrade).find(suits);
+    let terminal = match known {
+        Some(terminal) => terminal,
+        None => {
+            let terminal = Terminal::open(own, hints, Weak::new()).await?;
+            let mut dialing = lock(&DIALING);
+            dialing.retain(|it| it.strong_count() > 0);
+            dialing.push(Arc::downgrade(&terminal));
+            terminal
+        }
+    };
+    let ((pipe, outbound, inbound), peer) =
+        (Pipe::new(TUNNEL_SIZE, Some(&ringwire_mr::Pool::global()?))?, address.clone());
+    Ok(Box::new(move |site| {
+        let (landing, address) = (terminal.clone().landing(), peer.clone());
+        let dial = move |greeting: &[u8]| {
+            let greeting = greeting.to_vec();
+            terminal
+                .station
+                .give(move |station| station.dial(&address, greeting, outbound, inbound));
+            Ok(())
+        };
+        Ok(Piped::new(pipe, landing, peer, Some(Box::new(dial)), &site))
+    }))
+}
+
+pub(super) fn listen(address: &Address, hints: &Hints) -> Result<Listening, Error> {
+    let backlog = Backlog::new()?;
+    let opened = Terminal::open(address.clone(), hints, Arc::downgrade(&backlog));
+    backlog.listen(block_on(Wait::timeout(Config::default().connect_timeout), opened)?.landing())
+}
