@@ -2,19 +2,30 @@
 
 use ringwire::log::*;
 
-use crate::log::{LOG_ID, briefly, config, event, follower, lead, lineage, next_batch, soon};
+use crate::log::{
+    LOG_ID, briefly, config, event, follower, is_copied_or_tapped, lead, lineage, next_batch, soon,
+};
 use crate::support::*;
 
 crate::cases![
     another_log_and_an_older_epoch_are_refused,
     a_diverged_follower_is_told_where_to_truncate,
     a_follower_finds_the_next_leader_by_itself,
+    a_follower_counts_for_nothing_under_a_new_lineage_until_it_acknowledges if is_copied_or_tapped,
+    a_leader_that_lacks_what_had_a_quorum_is_refused if Wire::is_local,
     earlier_epochs_are_not_committed_until_a_quorum_is_in_this_one,
     logs_and_channels_turn_each_other_away,
 ];
 
 fn refusal(wire: Wire, address: &str, lineage: &Lineage, position: u64) -> LogError {
     follower(wire, address, 1, lineage, position).recv(soon()).unwrap_err()
+}
+
+/// Leads where another leader has, once that has let go of the address.
+fn succeed(wire: Wire, address: &str, epochs: &[(u64, u64)]) -> (Log, Appender) {
+    let (log, appender) = Log::open(lineage(epochs), &config(wire, 1)).unwrap();
+    assert!((0..3000).any(|_| log.listen(address).inspect_err(|_| sleep_millis(10)).is_ok()));
+    (log, appender)
 }
 
 fn another_log_and_an_older_epoch_are_refused(wire: Wire) {
@@ -85,10 +96,7 @@ fn a_follower_finds_the_next_leader_by_itself(wire: Wire) {
     let mut restart = |epochs: &[(u64, u64)], follower: &mut Follower| {
         drop(log.take());
         assert!(matches!(follower.recv(briefly()), Err(LogError::TimedOut)));
-        let (next, mut appender) = Log::open(lineage(epochs), &config(wire, 1)).unwrap();
-        while next.listen(&address).is_err() {
-            sleep_millis(10);
-        }
+        let (next, mut appender) = succeed(wire, &address, epochs);
         appender.append(b"later").unwrap();
         log = Some(next);
     };
@@ -98,6 +106,47 @@ fn a_follower_finds_the_next_leader_by_itself(wire: Wire) {
     restart(&[(1, 0), (2, end)], &mut follower);
     assert!(matches!(follower.recv(soon()), Ok(Update::Lineage(it)) if it.epoch() == 2));
     assert!(next_batch(&mut follower).unwrap().records().eq([(end + 16, &b"later"[..])]));
+}
+
+fn a_follower_counts_for_nothing_under_a_new_lineage_until_it_acknowledges(wire: Wire) {
+    // One has the last epoch's bytes, and the other starts where the log does.
+    for (epochs, stored, position) in
+        [(&[(1, 0), (2, 800)][..], &[(1, 0)][..], 800), (&[(2, 800)], &[], 0)]
+    {
+        let (log, mut appender, address) = lead(wire, lineage(epochs), &config(wire, 1));
+        let mut follower = follower(wire, &address, 1, &lineage(stored), position);
+        assert!(matches!(follower.recv(soon()), Ok(Update::Lineage(_))));
+        let end = appender.append(b"new").unwrap();
+        assert_eq!(next_batch(&mut follower).unwrap().end(), end);
+        assert!(matches!(log.wait_reached(1, 8, briefly()), Err(LogError::TimedOut)));
+        assert_eq!(log.quorum(), 0);
+        follower.acknowledge(800).unwrap();
+        assert_eq!(log.wait_quorum(8, soon()).unwrap(), 800);
+    }
+}
+
+fn a_leader_that_lacks_what_had_a_quorum_is_refused(wire: Wire) {
+    let (log, mut appender, address) = lead(wire, lineage(&[(1, 0)]), &config(wire, 1));
+    let mut follower = follower(wire, &address, 1, log.lineage(), 0);
+    let [first, second, third] = [(); 3].map(|()| appender.append(b"old").unwrap());
+    while next_batch(&mut follower).unwrap().end() < third {}
+    follower.acknowledge(second).unwrap();
+    assert!(matches!(follower.recv(soon()), Ok(Update::Quorum(it)) if it == second));
+    drop(log);
+    let mut refusal = |start| {
+        let _next = succeed(wire, &address, &[(1, 0), (2, start)]);
+        follower.recv(soon()).unwrap_err()
+    };
+    let error = refusal(first);
+    assert!(
+        matches!(error, LogError::LacksQuorum { leader, quorum } if (leader, quorum) == (first, second)),
+        "{error}"
+    );
+    let error = refusal(second);
+    assert!(
+        matches!(error, LogError::Diverged { truncate_to } if truncate_to == second),
+        "{error}"
+    );
 }
 
 fn earlier_epochs_are_not_committed_until_a_quorum_is_in_this_one(wire: Wire) {

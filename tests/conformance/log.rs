@@ -18,15 +18,23 @@ crate::cases![
     a_laggard_is_detached_and_without_a_source_told_the_oldest_position,
     a_policy_can_wait_for_a_laggard_until_it_leaves,
     a_follower_catches_up_from_the_source_and_rejoins,
+    a_detached_laggard_catches_up_in_whole_blocks if is_copied_or_tapped,
     a_source_that_fails_or_gives_damaged_bytes_delivers_nothing_wrong,
     a_frozen_follower_stops_no_one_and_resumes_by_itself if Wire::has_processes,
     a_restarted_follower_goes_on_from_its_disk_and_counts_once,
     the_leaders_memory_does_not_grow_with_followers,
     one_polled_thread_can_lead_and_follow,
+    a_leader_that_drops_its_log_and_exits_still_hands_it_over if Wire::is_local,
+    an_idle_log_with_no_timers_delivers_and_commits if |wire| is_copied_or_tapped(wire) || wire.name == "sim",
 ];
 
 pub const RING: usize = 64 << 10;
 pub const LOG_ID: u128 = 0xfeed;
+
+/// A wire for each way in which a leader feeds a follower.
+pub fn is_copied_or_tapped(wire: Wire) -> bool {
+    matches!(wire.name, "local" | "tcp" | "verbs")
+}
 
 pub fn soon() -> Wait {
     Wait::timeout(Duration::from_secs(30))
@@ -39,6 +47,12 @@ pub fn briefly() -> Wait {
 pub fn lineage(epochs: &[(u64, u64)]) -> Lineage {
     let mut lineage = Lineage::new(LOG_ID);
     epochs.iter().for_each(|&(number, start)| lineage.begin_epoch(number, start).unwrap());
+    lineage
+}
+
+fn in_blocks() -> Lineage {
+    let mut lineage = Lineage::with_blocks(LOG_ID, 4096).unwrap();
+    lineage.begin_epoch(1, 0).unwrap();
     lineage
 }
 
@@ -142,6 +156,7 @@ fn assert_numbered(lineage: &Lineage, disk: &[u8], count: usize) {
 /// A log whose source is its own follower's disk.
 fn with_source(
     wire: Wire,
+    lineage: Lineage,
     mut config: LogConfig,
     spoil: fn(u64, &mut [u8]) -> io::Result<()>,
 ) -> (Log, Appender, String, (Disk, thread::JoinHandle<()>)) {
@@ -154,7 +169,7 @@ fn with_source(
         );
         spoil(position, bytes)
     }));
-    let (log, appender, address) = lead(wire, lineage(&[(1, 0)]), &config);
+    let (log, appender, address) = lead(wire, lineage, &config);
     let own = store(log.follow(0, 0).unwrap());
     place.set(own.0.clone()).unwrap();
     (log, appender, address, own)
@@ -235,9 +250,7 @@ fn only_acknowledgements_count_and_followers_learn_the_quorum(wire: Wire) {
 }
 
 fn batches_are_aligned_to_blocks_and_go_to_other_threads(wire: Wire) {
-    let mut lineage = Lineage::with_blocks(LOG_ID, 4096).unwrap();
-    lineage.begin_epoch(1, 0).unwrap();
-    let (log, mut appender, address) = lead(wire, lineage, &config(wire, 1));
+    let (log, mut appender, address) = lead(wire, in_blocks(), &config(wire, 1));
     let mut follower = follower(wire, &address, 1, log.lineage(), 0);
     // A lone record needs nothing more to make it a group.
     append(&mut appender, 0..1);
@@ -353,7 +366,8 @@ fn a_policy_can_wait_for_a_laggard_until_it_leaves(wire: Wire) {
 }
 
 fn a_follower_catches_up_from_the_source_and_rejoins(wire: Wire) {
-    let (log, mut appender, address, own) = with_source(wire, config(wire, 1), |_, _| Ok(()));
+    let (log, mut appender, address, own) =
+        with_source(wire, lineage(&[(1, 0)]), config(wire, 1), |_, _| Ok(()));
     let mut count = many(4000);
     log.wait_quorum(append(&mut appender, 0..count), soon()).unwrap();
     let late = store(follower(wire, &address, 1, &Lineage::new(LOG_ID), 0));
@@ -366,6 +380,23 @@ fn a_follower_catches_up_from_the_source_and_rejoins(wire: Wire) {
     assert_numbered(&lineage(&[(1, 0)]), &finish(log, [own, late]), count + 500);
 }
 
+fn a_detached_laggard_catches_up_in_whole_blocks(wire: Wire) {
+    let check = |position, bytes: &mut [u8]| {
+        let parts = [position as usize, bytes.as_ptr().addr(), bytes.len()];
+        assert_eq!(parts.map(|it| it % 4096), [0; 3]);
+        Ok(())
+    };
+    let (log, mut appender, address, own) = with_source(wire, in_blocks(), impatient(wire), check);
+    let mut laggard = follower(wire, &address, 1, log.lineage(), 0);
+    join(&log, &mut laggard, 1);
+    log.wait_quorum(append(&mut appender, 0..500), soon()).unwrap();
+    event(&log, |event| matches!(event, LogEvent::Detached(1)).then_some(()));
+    let laggard = store(laggard);
+    event(&log, |event| matches!(event, LogEvent::CaughtUp(1)).then_some(()));
+    log.wait_follower(1, append(&mut appender, 500..600), soon()).unwrap();
+    assert_numbered(&in_blocks(), &finish(log, [own, laggard]), 600);
+}
+
 fn a_source_that_fails_or_gives_damaged_bytes_delivers_nothing_wrong(wire: Wire) {
     let spoil = |position, bytes: &mut [u8]| match position {
         0 => {
@@ -376,7 +407,8 @@ fn a_source_that_fails_or_gives_damaged_bytes_delivers_nothing_wrong(wire: Wire)
         16 => panic!("a bug in the source"),
         _ => Ok(()),
     };
-    let (log, mut appender, address, own) = with_source(wire, config(wire, 1), spoil);
+    let (log, mut appender, address, own) =
+        with_source(wire, lineage(&[(1, 0)]), config(wire, 1), spoil);
     assert_eq!([(); 2].map(|()| appender.append(&[]).unwrap()), [8, 16]);
     log.wait_quorum(append(&mut appender, 0..200), soon()).unwrap();
     for (position, cause) in [(8, "bad sector"), (16, "panicked")] {
@@ -403,7 +435,8 @@ fn a_source_that_fails_or_gives_damaged_bytes_delivers_nothing_wrong(wire: Wire)
 }
 
 fn a_frozen_follower_stops_no_one_and_resumes_by_itself(wire: Wire) {
-    let (log, mut appender, address, own) = with_source(wire, impatient(wire), |_, _| Ok(()));
+    let (log, mut appender, address, own) =
+        with_source(wire, lineage(&[(1, 0)]), impatient(wire), |_, _| Ok(()));
     let mut peer = wire.spawn(|host| {
         let (disk, thread) = store(follower(host.wire, &host.hear(), 1, &Lineage::new(LOG_ID), 0));
         thread.join().unwrap();
@@ -467,5 +500,55 @@ fn one_polled_thread_can_lead_and_follow(wire: Wire) {
         assert_eq!(next_batch(&mut follower).unwrap().end(), position);
         follower.acknowledge(position).unwrap();
         log.wait_quorum(position, soon()).unwrap();
+    }
+}
+
+fn a_leader_that_drops_its_log_and_exits_still_hands_it_over(wire: Wire) {
+    let mut leader = wire.spawn(|host| {
+        let (log, mut appender, address) =
+            lead(host.wire, lineage(&[(1, 0)]), &config(host.wire, 1));
+        host.say(address);
+        host.say(append(&mut appender, 0..40));
+        let end = append(&mut appender, 40..80);
+        drop(log);
+        host.say(end);
+    });
+    let mut follower = follower(wire, &leader.hear(), 1, &lineage(&[(1, 0)]), 0);
+    let (mut held, end) = (Vec::new(), leader.hear().parse().unwrap());
+    while follower.position() < end {
+        held.push(next_batch(&mut follower).unwrap());
+    }
+    follower.acknowledge(end).unwrap();
+    // What it holds leaves its ring no room for the last records, until the leader is exiting.
+    let end: u64 = leader.hear().parse().unwrap();
+    assert!(end > RING as u64);
+    sleep_millis(100);
+    let mut disk: Vec<_> = held.into_iter().flat_map(|batch| batch.to_vec()).collect();
+    while follower.position() < end {
+        disk.extend_from_slice(&next_batch(&mut follower).unwrap());
+    }
+    assert_numbered(follower.lineage(), &disk, 80);
+    leader.finish();
+}
+
+fn an_idle_log_with_no_timers_delivers_and_commits(wire: Wire) {
+    for lineage in [lineage(&[(1, 0)]), in_blocks()] {
+        // On the follower's worker, it would be woken by the follower's work.
+        let mut config = config(wire, 1);
+        config.hints.worker = Some(Worker::spawn(&Default::default()).unwrap());
+        small_rings_and_no_timers(&mut config.channel);
+        let (log, mut appender, address) = lead(wire, lineage.clone(), &config);
+        let (hints, channel) = (wire.hints(), config.channel);
+        let config = FollowerConfig { hints, channel, ..FollowerConfig::new(1, lineage, 0) };
+        let mut follower = Follower::new(address, config).unwrap();
+        for serial in 0..3 {
+            sleep_millis(20);
+            let position = append(&mut appender, serial..serial + 1);
+            let end = next_batch(&mut follower).unwrap().end();
+            sleep_millis(20);
+            follower.acknowledge(end).unwrap();
+            assert_eq!(log.wait_quorum(position, soon()).unwrap(), end);
+            assert!(matches!(follower.recv(soon()), Ok(Update::Quorum(it)) if it == end));
+        }
     }
 }

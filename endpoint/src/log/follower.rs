@@ -153,13 +153,17 @@ impl Follower {
         }
     }
 
+    fn next_delay(&mut self) -> Duration {
+        let next = (2 * self.delay).clamp(DELAY_MIN, DELAY_MAX);
+        std::mem::replace(&mut self.delay, next).mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+
     fn poll_recv(&mut self, waker: &Waker) -> Poll<Result<Update, LogError>> {
         loop {
             let update = match &mut self.state {
                 State::Idle => {
                     let dialer = self.dialer.clone().ok_or(LogError::Ended)?;
-                    let delay = self.delay.mul_f64(0.5 + fastrand::f64() / 2.0);
-                    self.delay = (2 * self.delay).clamp(DELAY_MIN, DELAY_MAX);
+                    let delay = self.next_delay();
                     self.state =
                         State::Dialing(Box::pin(dialer.dial(self.hello(Hello::FOLLOW), delay)));
                     None
@@ -313,6 +317,24 @@ impl Stream {
                 inbound.ending().map(Next::End)
             }
             _ => Some(Next::Corrupt(verifier.position)),
+        }
+    }
+}
+
+#[cfg(all(test, not(ringwire_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_double_up_to_a_second_and_differ_between_followers() {
+        let mut followers = [(); 64].map(|()| Follower::at(Lineage::new(1), 0));
+        assert_eq!(followers.each_mut().map(Follower::next_delay), [Duration::ZERO; 64]);
+        for most in [5, 10, 20, 40, 80, 160, 320, 640, 1000, 1000].map(Duration::from_millis) {
+            let mut delays = followers.each_mut().map(Follower::next_delay);
+            delays.sort();
+            let [shortest, .., longest] = delays;
+            assert!(most / 2 <= shortest && longest <= most, "{delays:?}");
+            assert!(longest - shortest > most / 8, "{delays:?}");
         }
     }
 }
