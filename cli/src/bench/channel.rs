@@ -1,5 +1,6 @@
 //! Both ends of a benchmark over a channel, with default settings and one commit per message.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -13,7 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::bulk::{self, Transfers};
 use super::styles::{self, Tasks};
-use super::{callback, replicate};
+use super::{callback, multicast, rdm, replicate};
 use crate::harness::{self, Duplex, Job, Length, Measurement, Test, announce, pin};
 
 /// How long a client may take to make a connection that it has promised.
@@ -81,9 +82,9 @@ impl Style {
     }
 }
 
-pub(super) fn encode(job: Job, Style { mode, channels }: Style) -> String {
+fn encode(job: Job, Style { mode, channels }: Style) -> String {
     let Job { test, size, producers, has_disk, .. } = job;
-    format!("{test:?} {mode:?} {size} {producers} {channels} {has_disk}")
+    format!("{} {mode:?} {size} {producers} {channels} {has_disk}", test.name())
 }
 
 fn decode(private_data: &[u8]) -> Option<(Job, Style)> {
@@ -96,6 +97,23 @@ fn decode(private_data: &[u8]) -> Option<(Job, Style)> {
         ..Job::new(Test::from_str(test, true).ok()?, size.parse().ok()?)
     };
     Some((job, Style { mode: Mode::from_str(mode, true).ok()?, channels: count(channels)? }))
+}
+
+/// Gives `server` a job, over a small channel that only steers it.
+pub(super) fn enlist(server: &str, job: Job, style: Style, hints: &Hints) -> Result<Ends> {
+    let mut endpoint = ActiveEndpoint::new(server, hints)?;
+    endpoint.config_mut().ring_size = 64 << 10;
+    Ok(endpoint.connect(encode(job, style).as_bytes())?.into())
+}
+
+/// An unused address on the wire and interface of `endpoint`.
+pub(super) fn beside(endpoint: &ActiveEndpoint) -> Result<String> {
+    let own = endpoint.local_address().context("it is not connected")?;
+    let scheme = own.as_ref().split(':').next().unwrap_or_default();
+    Ok(match own.socket_addr() {
+        Some(socket) => format!("{scheme}://{}", SocketAddr::new(socket.ip(), 0)),
+        None => format!("{scheme}://bench-beside-{}", std::process::id()),
+    })
 }
 
 fn pss_mib() -> Option<f64> {
@@ -188,6 +206,8 @@ fn follow(
         (Test::Replicate, mode) => {
             replicate::follow(channel.split().1, job, mode, directory.as_deref())
         }
+        (Test::Rdm | Test::RdmLatency, mode) => rdm::follow(channel.split().1, job, mode),
+        (Test::Multicast, _) => multicast::follow(channel.into(), job),
         (Test::Rpc, _) => styles::answer(&Rpc::new(channel)),
         _ if job.producers > 1 => styles::follow_producers(channel.into(), job),
         (_, Mode::Callback) => callback::follow(channel, job),

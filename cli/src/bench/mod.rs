@@ -3,12 +3,14 @@
 mod bulk;
 mod callback;
 mod channel;
+mod multicast;
+mod rdm;
 mod replicate;
 mod report;
 mod styles;
 
 use std::io::{self, Write};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,7 +20,7 @@ use ringwire::Address;
 
 pub use self::channel::{Mode, ServeOptions, Style, serve};
 use self::report::Report;
-use crate::harness::{Follower, Job, Length, Measurement, Test, churn, cores, pin};
+use crate::harness::{Follower, Job, Length, Measurement, Test, churn, cores, isolate, pin};
 use crate::{parse_count, parse_size};
 
 /// How the two processes are connected.
@@ -50,7 +52,7 @@ pub struct Options {
     /// How both processes use their channel
     #[arg(long, ignore_case = true, default_value = "poll")]
     mode: Mode,
-    /// How many threads send, in the rate and replicate tests
+    /// How many threads send, in the rate, rdm and replicate tests
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
     producers: u16,
     /// How many channels are open, all but one of them idle
@@ -65,6 +67,12 @@ pub struct Options {
     /// Have followers write here, with O_DIRECT and fdatasync, before they acknowledge
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
+    /// How many processes send, in the rdm test
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    senders: u16,
+    /// Multicast on the real network, as in udp://239.1.2.3:7000 [default: in a network namespace]
+    #[arg(long, value_name = "URL", value_parser = parse_group)]
+    group: Option<SocketAddr>,
     /// The address of this machine to run on [default: loopback; for verbs, the device's]
     #[arg(long, value_name = "ADDR")]
     host: Option<String>,
@@ -74,6 +82,11 @@ pub struct Options {
     /// Print one JSON line for each result
     #[arg(long)]
     json: bool,
+}
+
+fn parse_group(text: &str) -> Result<SocketAddr> {
+    let group = text.strip_prefix("udp://").and_then(|it| it.parse().ok());
+    group.context("write a group as in udp://239.1.2.3:7000")
 }
 
 /// Where the follower is.
@@ -129,6 +142,8 @@ impl Target {
         }
         let lead = |servers: &[&str]| match job.test {
             Test::Replicate => replicate::lead(servers, job, style, length),
+            Test::Rdm | Test::RdmLatency => rdm::lead(servers, job, style, length),
+            Test::Multicast => multicast::lead(servers[0], job, style, length),
             _ => channel::lead(servers[0], job, style, length),
         };
         let (url, directory) = match self {
@@ -198,17 +213,20 @@ pub fn run(options: &Options) -> Result<()> {
     );
     let all_are = |tests: &[Test]| jobs.iter().all(|(test, _)| tests.contains(test));
     let replicates = all_are(&[Test::Replicate]);
+    let (is_rdm, multicasts) =
+        (all_are(&[Test::Rdm, Test::RdmLatency]), all_are(&[Test::Multicast]));
+    let senders = usize::from(options.senders);
     let (followers, has_disk) = (usize::from(options.followers), options.dir.is_some());
     let quorum = options.quorum.map_or(followers / 2 + 1, usize::from);
     ensure!(
         blocks
             || all_are(&[Test::Latency, Test::Rate])
-            || (replicates && style.mode == Mode::Async),
+            || ((replicates || is_rdm) && style.mode == Mode::Async),
         "this --mode is for the latency and rate tests"
     );
     ensure!(
-        options.producers == 1 || (blocks && all_are(&[Test::Rate, Test::Replicate])),
-        "--producers is for the rate and replicate tests, with --mode poll or worker"
+        options.producers == 1 || (blocks && all_are(&[Test::Rate, Test::Rdm, Test::Replicate])),
+        "--producers is for the rate, rdm and replicate tests, with --mode poll or worker"
     );
     ensure!(quorum <= followers, "a --quorum of {quorum} needs at least as many --followers");
     ensure!(
@@ -219,7 +237,24 @@ pub fn run(options: &Options) -> Result<()> {
         !replicates || style.channels == 1,
         "the replicate test has no --channels; use --followers"
     );
-    ensure!(followers == 1 || options.connect.is_none(), "--connect reaches one follower");
+    ensure!(
+        !(is_rdm || multicasts) || style.channels == 1,
+        "the rdm and multicast tests have no --channels"
+    );
+    ensure!(
+        senders == 1 || (all_are(&[Test::Rdm]) && options.producers == 1 && jobs[0].1 >= 8),
+        "--senders is for the rdm test, with one producer and messages of at least 8 bytes"
+    );
+    ensure!(multicasts || options.group.is_none(), "--group is for the multicast test");
+    let followers = followers.max(senders);
+    ensure!(followers == 1 || options.connect.is_none(), "--connect reaches one process");
+    if multicasts && options.group.is_none() {
+        ensure!(
+            options.connect.is_none() && host.is_none() && options.link != Some(Link::Verbs),
+            "multicast beyond loopback needs a --group"
+        );
+        isolate()?;
+    }
     for target in &mut targets {
         if let (Target::Child(_, directory), Some(chosen)) = (target, &options.dir) {
             replicate::create_file(chosen)?;
@@ -236,8 +271,10 @@ pub fn run(options: &Options) -> Result<()> {
                 followers,
                 quorum,
                 has_disk,
+                group: options.group,
             };
-            report.add(target.link_name(), job, &target.measure(job, style, length)?)?;
+            let link = if multicasts { "udp" } else { target.link_name() };
+            report.add(link, job, &target.measure(job, style, length)?)?;
         }
     }
     notes.dedup();

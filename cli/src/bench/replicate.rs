@@ -1,7 +1,6 @@
 //! Both ends of a benchmark of the replicated log, with checksums and one commit per record.
 
 use std::fs::File;
-use std::net::SocketAddr;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -9,10 +8,10 @@ use anyhow::{Context, Result};
 use ringwire::log::{
     Appender, Follower, FollowerConfig, Laggards, Lineage, Log, LogConfig, LogError, Update,
 };
-use ringwire::{ActiveEndpoint, Hints, Receiver, Wait, Worker};
+use ringwire::{Hints, Receiver, Wait, Worker};
 use rustix::fs::OFlags;
 
-use super::channel::{Mode, PATIENCE, Style, encode};
+use super::channel::{Ends, Mode, PATIENCE, Style, beside, enlist};
 use super::styles::{execute, thread_waker};
 use crate::harness::crowd::{self, Order, Post};
 use crate::harness::replica::{self, Leader};
@@ -101,9 +100,7 @@ pub(super) fn lead(
     let (log, appender) = Log::open(lineage, &config)?;
     let (mut address, mut channels) = (None, Vec::new());
     for (id, server) in servers.iter().enumerate() {
-        let mut endpoint = ActiveEndpoint::new(server, &config.hints)?;
-        endpoint.config_mut().ring_size = 64 << 10;
-        let (mut sender, receiver) = endpoint.connect(encode(job, style).as_bytes())?.split();
+        let Ends(mut sender, receiver) = enlist(server, job, style, &config.hints)?;
         let address = match &mut address {
             Some(address) => address,
             none => none.insert(log.listen(beside(sender.endpoint())?)?),
@@ -117,16 +114,6 @@ pub(super) fn lead(
     let measurement = replica::lead(&mut leading, job, length)?;
     leading.0.close(Wait::timeout(PATIENCE))?;
     Ok(measurement)
-}
-
-/// An unused address on the wire and interface of `endpoint`.
-fn beside(endpoint: &ActiveEndpoint) -> Result<String> {
-    let own = endpoint.local_address().context("it is not connected")?;
-    let scheme = own.as_ref().split(':').next().unwrap_or_default();
-    Ok(match own.socket_addr() {
-        Some(socket) => format!("{scheme}://{}", SocketAddr::new(socket.ip(), 0)),
-        None => format!("{scheme}://bench-log-{}", std::process::id()),
-    })
 }
 
 pub(super) fn follow(

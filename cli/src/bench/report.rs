@@ -28,9 +28,9 @@ impl Report {
     ) -> io::Result<()> {
         let mut out = io::stdout();
         if !std::mem::replace(&mut self.has_heading, true) {
-            writeln!(out, "{:7}{:10}{:>8}  result", "link", "test", "size")?;
+            writeln!(out, "{:7}{:12}{:>8}  result", "link", "test", "size")?;
         }
-        let name = format!("{test:?}").to_lowercase();
+        let name = test.name();
         let mut line = json!({ "test": name, "link": link, "size": size, "count": result.count });
         line.as_object_mut()
             .into_iter()
@@ -40,7 +40,7 @@ impl Report {
         let trips = if test == Test::Replicate { 2.0 } else { 1.0 };
         let quantile_ns = |quantile| trips * result.one_way_quantile_ns(quantile);
         let [median, tail] = [0.5, 0.99].map(quantile_ns);
-        let mut text = if test == Test::Latency {
+        let mut text = if test.is_latency() {
             let mean = result.one_way_ns();
             line["one_way_ns"] = json!(mean);
             format!("{mean:9.0} ns one way (p50 {median:.0}, p99 {tail:.0})")
@@ -53,13 +53,20 @@ impl Report {
             (line["followers"], line["quorum"]) = (json!(followers), json!(quorum));
             text += &format!("; a commit takes {median:.0} ns (p99 {tail:.0})");
         }
+        if test == Test::Rdm {
+            line["senders"] = json!(followers);
+        }
+        if let Some(bytes) = result.gap_bytes {
+            line["gap_bytes"] = json!(bytes);
+            text += &format!(" delivered; {bytes} bytes in gaps");
+        }
         for (key, quantile) in QUANTILES.into_iter().filter(|_| !result.round_trips.is_empty()) {
             line[key] = json!(quantile_ns(quantile));
         }
         if self.json {
             writeln!(out, "{line}")
         } else {
-            writeln!(out, "{link:7}{name:10}{:>8}  {text}", show_size(size))
+            writeln!(out, "{link:7}{name:12}{:>8}  {text}", show_size(size))
         }
     }
 }

@@ -30,8 +30,7 @@ pub fn produce(
     let producers = posts.len() as u64;
     std::thread::scope(|scope| {
         let spawn = |(post, producer): (_, u64)| {
-            let first = producer << SERIAL_BITS;
-            let serials = first..first + (count + producer) / producers;
+            let serials = share(producer, producers, count);
             scope.spawn(move || {
                 if producers == 1 { process::pin(process::cores()[0]) } else { process::unpin() }?;
                 produce_here(post, size, serials)
@@ -41,6 +40,12 @@ pub fn produce(
         meanwhile()?;
         threads.into_iter().try_for_each(|thread| thread.join().expect("a producer panicked"))
     })
+}
+
+/// The serial numbers of one of several `producers`, who send `count` messages in all.
+pub fn share(producer: u64, producers: u64, count: u64) -> std::ops::Range<u64> {
+    let first = producer << SERIAL_BITS;
+    first..first + (count + producer) / producers
 }
 
 /// Sends the messages with these serial numbers, from this thread.

@@ -3,16 +3,20 @@
 
 pub mod churn;
 pub mod crowd;
+mod namespace;
 mod pattern;
 pub mod pipeline;
 mod process;
 pub mod replica;
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use hdrhistogram::Histogram;
 
+pub use self::namespace::{isolate, private_group};
 pub use self::pattern::{Pattern, Patterned, with_best_pattern};
 pub use self::process::{Follower, announce, cores, pin, unpin};
 
@@ -32,7 +36,7 @@ pub trait Duplex {
 }
 
 /// What is measured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Test {
     /// Half the round trip of one message at a time
     Latency,
@@ -52,6 +56,24 @@ pub enum Test {
     Rpc,
     /// Records per second to a quorum of followers, and the time of a lone commit
     Replicate,
+    /// Messages per second into one connectionless endpoint
+    Rdm,
+    /// Half the round trip between two connectionless endpoints
+    RdmLatency,
+    /// Messages per second that reach a subscriber
+    Multicast,
+}
+
+impl Test {
+    /// As it is typed.
+    pub fn name(self) -> String {
+        self.to_possible_value().expect("none is hidden").get_name().into()
+    }
+
+    /// Whether it times one message at a time.
+    pub fn is_latency(self) -> bool {
+        matches!(self, Self::Latency | Self::RdmLatency)
+    }
 }
 
 /// What both processes must know.
@@ -63,18 +85,20 @@ pub struct Job {
     pub size: usize,
     /// How many threads send.
     pub producers: usize,
-    /// How many processes follow a log.
+    /// How many processes follow a log, or send to a connectionless endpoint.
     pub followers: usize,
     /// How many of them must acknowledge.
     pub quorum: usize,
     /// Whether they write to disk first.
     pub has_disk: bool,
+    /// Where to publish; by default, the [`private_group`].
+    pub group: Option<SocketAddr>,
 }
 
 impl Job {
     /// With one of everything, and no disk.
     pub fn new(test: Test, size: usize) -> Self {
-        Self { test, size, producers: 1, followers: 1, quorum: 1, has_disk: false }
+        Self { test, size, producers: 1, followers: 1, quorum: 1, has_disk: false, group: None }
     }
 }
 
@@ -98,6 +122,8 @@ pub struct Measurement {
     pub round_trips: Histogram<u64>,
     /// With idle channels beside it, the memory of the leading process, counting a mirror once.
     pub pss_mib: Option<f64>,
+    /// What a subscriber lost for good, which `count` leaves out.
+    pub gap_bytes: Option<u64>,
 }
 
 impl Measurement {
@@ -106,7 +132,11 @@ impl Measurement {
     pub fn of(count: u64, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let start = Instant::now();
         work()?;
-        Ok(Self { count, elapsed: start.elapsed(), round_trips: histogram()?, pss_mib: None })
+        Ok(Self::new(count, start.elapsed(), histogram()?))
+    }
+
+    fn new(count: u64, elapsed: Duration, round_trips: Histogram<u64>) -> Self {
+        Self { count, elapsed, round_trips, pss_mib: None, gap_bytes: None }
     }
 
     /// Messages per second.
@@ -222,7 +252,7 @@ impl<D: Duplex> Patterned for Leading<'_, D> {
             }
             duplex.flush()?;
             recv_number(duplex)?;
-            return Ok(Measurement { count, elapsed: start.elapsed(), round_trips, pss_mib: None });
+            return Ok(Measurement::new(count, start.elapsed(), round_trips));
         }
         let mut last = None;
         for serial in 0..=count {
@@ -239,7 +269,7 @@ impl<D: Duplex> Patterned for Leading<'_, D> {
                 recv(duplex, pattern, size, !serial)?;
             }
         }
-        Ok(Measurement { count, elapsed: start.elapsed(), round_trips, pss_mib: None })
+        Ok(Measurement::new(count, start.elapsed(), round_trips))
     }
 }
 
