@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use ringwire_cli::harness::{Duplex, Job, announce};
 
 use crate::cells::{Contender, spin};
@@ -19,8 +19,12 @@ pub struct BareSocket {
 }
 
 fn progress(outcome: io::Result<usize>) -> Result<Option<usize>> {
+    ensure!(!matches!(outcome, Ok(0)), "the other process hung up");
+    would_block(outcome)
+}
+
+pub fn would_block<T>(outcome: io::Result<T>) -> Result<Option<T>> {
     match outcome {
-        Ok(0) => bail!("the other process hung up"),
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         outcome => Ok(Some(outcome?)),
     }

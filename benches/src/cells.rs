@@ -9,12 +9,12 @@ use ringwire_cli::show_size;
 use crate::bare_ring::BareRing;
 use crate::bare_socket::BareSocket;
 use crate::libfabric::Libfabric;
-use crate::{allocator, threads};
+use crate::{allocator, sendto, threads};
 
 pub struct Cell {
-    /// `None` is within one process.
+    /// `None` is within one process, or multicast.
     link: Option<Link>,
-    job: Job,
+    pub job: Job,
     style: Style,
     pub rivals: Vec<Rival>,
 }
@@ -64,14 +64,17 @@ pub fn all() -> Vec<Cell> {
             ..cell(link, Replicate, 128, &[Tokio, Zeromq])
         });
     }
+    cells.extend([RdmLatency, Rdm].map(|test| cell(tcp, test, 64, &[Libfabric])));
+    cells.push(cell(None, Multicast, 64, &[Sendto]));
     cells
 }
 
 impl Cell {
     pub fn name(&self) -> String {
-        let link = self.link.map_or("threads".into(), |link| format!("{link:?}"));
+        let other = if self.job.test == Test::Multicast { "udp" } else { "threads" };
+        let link = self.link.map_or(other.into(), |link| format!("{link:?}"));
         let mut name =
-            format!("{link} {:?}, ", self.job.test).to_lowercase() + &show_size(self.job.size);
+            format!("{link} {}, ", self.job.test.name()).to_lowercase() + &show_size(self.job.size);
         if self.style.mode != Style::PLAIN.mode {
             name += &format!(", {:?}", self.style.mode).to_lowercase();
         }
@@ -99,12 +102,12 @@ impl Cell {
     }
 
     pub fn score(&self, measurement: &Measurement) -> f64 {
-        if self.job.test == Test::Latency { measurement.one_way_ns() } else { measurement.rate() }
+        if self.job.test.is_latency() { measurement.one_way_ns() } else { measurement.rate() }
     }
 
     pub fn show(&self, score: f64) -> String {
         match self.job.test {
-            Test::Latency => format!("{score:.0} ns"),
+            Test::Latency | Test::RdmLatency => format!("{score:.0} ns"),
             Test::Pool | Test::Handoff => format!("{:.1} ns", 1e9 / score),
             _ if self.job.size < 1024 => format!("{:.2} M/s", score / 1e6),
             _ => format!("{:.2} GB/s", score * self.job.size as f64 / 1e9),
@@ -117,6 +120,7 @@ pub enum Rival {
     BareRing,
     BareSocket,
     Libfabric,
+    Sendto,
     Mimalloc,
     Rtrb,
     ArrayQueue,
@@ -146,8 +150,8 @@ pub trait Contender: Duplex + Sized {
     }
 }
 
-fn as_messages(job: Job) -> Job {
-    if job.test == Test::Latency { job } else { Job { test: Test::Rate, ..job } }
+pub fn as_messages(job: Job) -> Job {
+    if job.test.is_latency() { job } else { Job { test: Test::Rate, ..job } }
 }
 
 macro_rules! dispatch {
@@ -169,9 +173,11 @@ impl Rival {
     }
 
     pub fn lead(self, cell: &Cell, length: Length) -> Result<Measurement> {
+        fn start(name: &str, job: Job) -> Result<Follower> {
+            Follower::start(&["follow", name, &job.test.name(), &job.size.to_string()])
+        }
         fn lead<C: Contender>(name: &str, job: Job, length: Length) -> Result<Measurement> {
-            let (test, size) = (format!("{:?}", job.test), job.size.to_string());
-            let follower = Follower::start(&["follow", name, &test, &size])?;
+            let follower = start(name, job)?;
             let mut contender = C::connect(&follower.address, job)?;
             let measurement = contender.lead(job, length)?;
             follower.finish().map(|()| measurement)
@@ -188,6 +194,7 @@ impl Rival {
                 cell.style,
                 length,
             ),
+            Self::Sendto => sendto::lead(start(&self.name(), job)?, job, length),
             Self::Mimalloc => allocator::run(job, length),
             Self::Rtrb => threads::rtrb(job, length),
             Self::ArrayQueue => threads::array_queue(job, length),
@@ -203,6 +210,9 @@ impl Rival {
         #[cfg(feature = "peers")]
         if job.test == Test::Replicate {
             return crate::replicas::follow(self, job);
+        }
+        if job.test == Test::Multicast {
+            return sendto::follow(job);
         }
         dispatch!(self, follow(job), anyhow::bail!("{self:?} runs in one process"))
     }

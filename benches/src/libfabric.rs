@@ -1,9 +1,11 @@
 //! libfabric used directly, as its own benchmarks do: the provider that `tcp://` uses, no wait
-//! object, one operation per message, a window of 64, and `fi_inject` for what fits.
+//! object, one operation per message, a window of 64, and `fi_inject` for what fits. The rdm
+//! tests use its `FI_EP_RDM` endpoints, and all others its connected ones.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::ffi::{CString, c_void};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::ptr::{self, null_mut};
 
 use anyhow::{Result, ensure};
@@ -13,7 +15,7 @@ use ringwire_mr::{Arena, Memory, Pages};
 use ringwire_sys::*;
 use socket2::SockAddr;
 
-use crate::cells::{Contender, spin};
+use crate::cells::{Contender, as_messages, spin};
 
 const WINDOW: usize = 64;
 const KEY: u64 = 1;
@@ -45,11 +47,20 @@ fn check(result: isize) -> Result<Option<usize>> {
     Ok(usize::try_from(result).ok())
 }
 
+fn port_of(getname: impl FnOnce(*mut c_void, *mut usize) -> i32) -> Result<u16> {
+    // A `sockaddr_in`, whose second field is the port.
+    let mut name = [0u16; 8];
+    check(getname(name.as_mut_ptr().cast(), &mut size_of_val(&name)) as isize)?;
+    Ok(u16::from_be(name[1]))
+}
+
 pub struct Libfabric {
     // Declared first, so that the endpoint closes before its buffers go.
     _objects: Objects,
     endpoint: *mut fid_ep,
     completions: *mut fid_cq,
+    /// The peer, in the address vector if there is one.
+    peer: fi_addr_t,
     inject_size: usize,
     /// A window of send buffers, one of receive buffers, and one that the peer reads and writes.
     buffers: Arena,
@@ -64,16 +75,18 @@ impl Libfabric {
     fn open(port: Option<&str>, job: Job) -> Result<Self> {
         let library = Library::get()?;
         let (mut objects, none) = (Objects::default(), null_mut());
-        let service = CString::new(port.unwrap_or("0"))?;
+        let is_rdm = matches!(job.test, Test::Rdm | Test::RdmLatency);
+        let destination = port.filter(|_| !is_rdm);
+        let service = CString::new(destination.unwrap_or("0"))?;
         // SAFETY: the set-up of fi_cm(3), each call on objects that earlier ones opened.
         unsafe {
             let hints = &mut *(library.fi_dupinfo)(ptr::null());
-            hints.caps = FI_MSG | FI_RMA;
-            (*hints.ep_attr).type_ = FI_EP_MSG;
+            (hints.caps, (*hints.ep_attr).type_) =
+                if is_rdm { (FI_MSG, FI_EP_RDM) } else { (FI_MSG | FI_RMA, FI_EP_MSG) };
             (*hints.domain_attr).threading = FI_THREAD_DOMAIN;
             (*hints.fabric_attr).prov_name =
                 if library.version == (1, 17) { c"net" } else { c"tcp" }.as_ptr().cast_mut();
-            let (mut info, flags) = (null_mut(), if port.is_none() { FI_SOURCE } else { 0 });
+            let (mut info, flags) = (null_mut(), if destination.is_none() { FI_SOURCE } else { 0 });
             let node = c"127.0.0.1".as_ptr();
             check(
                 (library.fi_getinfo)(API_VERSION, node, service.as_ptr(), flags, hints, &mut info)
@@ -95,30 +108,31 @@ impl Libfabric {
                 })?;
                 anyhow::Ok(entry.info)
             };
-            if port.is_none() {
+            if port.is_none() && !is_rdm {
                 let listener = objects.open(|out| fi_passive_ep(fabric, info, out, none))?;
                 check(fi_bind(listener.cast(), events.cast(), 0) as isize)?;
                 check(fi_listen(listener) as isize)?;
-                let name = |to: *mut _, len: *mut _| {
-                    Ok(fi_pep_getname(listener, to as _, &mut (*len as usize)))
-                };
-                announce(
-                    SockAddr::try_init(name)?.1.as_socket().map_or(0, |address| address.port()),
-                );
+                announce(port_of(|name, len| fi_pep_getname(listener, name, len))?);
                 info = next_event()?;
             }
             let domain = objects.open(|out| fi_domain(fabric, info, out, none))?;
             let mut attr = fi_cq_attr { format: FI_CQ_FORMAT_CONTEXT, ..Default::default() };
             let completions = objects.open(|out| fi_cq_open(domain, &mut attr, out, none))?;
+            let addresses = is_rdm
+                .then(|| objects.open(|out| fi_av_open(domain, &mut Default::default(), out, none)))
+                .transpose()?;
             let endpoint = objects.open(|out| fi_endpoint(domain, info, out, none))?;
-            check(fi_bind(endpoint.cast(), events.cast(), 0) as isize)?;
+            let companion = addresses.map_or(events.cast(), <*mut _>::cast);
+            check(fi_bind(endpoint.cast(), companion, 0) as isize)?;
             check(fi_bind(endpoint.cast(), completions.cast(), FI_TRANSMIT | FI_RECV) as isize)?;
             check(fi_control(endpoint.cast(), FI_ENABLE as _, none) as isize)?;
-            check(match port {
-                Some(_) => fi_connect(endpoint, (*info).dest_addr, none, 0),
-                None => fi_accept(endpoint, none, 0),
-            } as isize)?;
-            next_event()?;
+            if !is_rdm {
+                check(match port {
+                    Some(_) => fi_connect(endpoint, (*info).dest_addr, none, 0),
+                    None => fi_accept(endpoint, none, 0),
+                } as isize)?;
+                next_event()?;
+            }
             let stride = job.size.max(1).next_multiple_of(64);
             let buffers = Arena::new(3 * WINDOW * stride, Pages::Best)?;
             let (exposed, rights) = (
@@ -128,10 +142,11 @@ impl Libfabric {
             objects.open(|out| {
                 fi_mr_reg(domain, exposed.cast(), WINDOW * stride, rights, 0, KEY, 0, out, none)
             })?;
-            let this = Self {
+            let mut this = Self {
                 _objects: objects,
                 endpoint,
                 completions,
+                peer: 0,
                 inject_size: (*(*info).tx_attr).inject_size,
                 buffers,
                 stride,
@@ -139,8 +154,29 @@ impl Libfabric {
                 received: VecDeque::new(),
             };
             (WINDOW..2 * WINDOW).try_for_each(|slot| this.post_receive(slot))?;
+            addresses.into_iter().try_for_each(|addresses| this.meet(addresses, port))?;
             Ok(this)
         }
+    }
+
+    /// Tells the peer at `port` where this endpoint is, or waits to be told if there is none.
+    fn meet(&mut self, addresses: *mut fid_av, port: Option<&str>) -> Result<()> {
+        // SAFETY: the endpoint is enabled, and there is as much room as stated.
+        let own = port_of(|name, len| unsafe { fi_getname(self.endpoint, name, len) })?;
+        let theirs = match port {
+            Some(port) => port.parse()?,
+            None => {
+                announce(own);
+                harness::recv_number(self)?.try_into()?
+            }
+        };
+        let name = SockAddr::from(SocketAddrV4::new(Ipv4Addr::LOCALHOST, theirs));
+        // SAFETY: the vector is open, and there is room for one result.
+        let inserted = unsafe {
+            fi_av_insert(addresses, name.as_ptr().cast(), 1, &mut self.peer, 0, null_mut())
+        };
+        ensure!(inserted == 1, "libfabric refused the peer's address");
+        port.map_or(Ok(()), |_| harness::send_number(self, own.into()))
     }
 
     fn buffer(&self, slot: usize) -> *mut c_void {
@@ -185,7 +221,7 @@ impl Contender for Libfabric {
 
     fn lead(&mut self, job: Job, length: Length) -> Result<Measurement> {
         if !matches!(job.test, Test::Read | Test::Write) {
-            return harness::lead(self, job, length);
+            return harness::lead(self, as_messages(job), length);
         }
         harness::recv_number(self)?;
         let measurement = pipeline::run(&mut Accesses { fabric: self, job }, job, length)?;
@@ -194,7 +230,7 @@ impl Contender for Libfabric {
 
     fn follow(&mut self, job: Job) -> Result<()> {
         if !matches!(job.test, Test::Read | Test::Write) {
-            return harness::follow(self, job);
+            return harness::follow(self, as_messages(job));
         }
         let exposed =
             ptr::slice_from_raw_parts_mut(self.buffer(2 * WINDOW).cast(), pipeline::span(job));
@@ -253,9 +289,10 @@ impl Duplex for Libfabric {
         unsafe {
             fill(std::slice::from_raw_parts_mut(buffer.cast(), len));
             let inject = (*(*self.endpoint).msg).inject.filter(|_| len <= self.inject_size);
+            let peer = self.peer;
             let post = |endpoint| match inject {
-                Some(inject) => inject(endpoint, buffer, len, 0),
-                None => fi_send(endpoint, buffer, len, null_mut(), 0, context),
+                Some(inject) => inject(endpoint, buffer, len, peer),
+                None => fi_send(endpoint, buffer, len, null_mut(), peer, context),
             };
             while check(post(self.endpoint))?.is_none() {
                 self.progress()?;

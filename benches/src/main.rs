@@ -10,6 +10,7 @@ mod distance;
 mod libfabric;
 #[cfg(feature = "peers")]
 mod replicas;
+mod sendto;
 mod threads;
 #[cfg(feature = "peers")]
 mod zeromq;
@@ -19,7 +20,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Parser;
 use ringwire_cli::bench::{self, ServeOptions};
-use ringwire_cli::harness::{Job, Length, Test, pin};
+use ringwire_cli::harness::{Job, Length, Test, isolate, pin};
 
 use crate::cells::{Cell, Rival};
 use crate::distance::{FAR_NS, cache_line_ns};
@@ -59,16 +60,17 @@ fn main() -> Result<()> {
             pin(core).and_then(|()| rival.follow(Job::new(test, size)))
         }
         Command::Compare { filter, rounds, millis } => {
+            let mut cells = cells::all();
+            cells.retain(|cell| filter.iter().all(|word| cell.name().contains(word)));
+            if cells.iter().any(|cell| cell.job.test == Test::Multicast) {
+                isolate()?;
+            }
             println!(
                 "| Cell | Cores | ringwire | Beside | Theirs | Ratio | Pairs |\n|{}",
                 "---|".repeat(7)
             );
-            let wanted = |cell: &Cell| filter.iter().all(|word| cell.name().contains(word));
             let length = Length::Time(Duration::from_millis(millis));
-            cells::all()
-                .into_iter()
-                .filter(wanted)
-                .try_for_each(|cell| compare(&cell, rounds.max(1), length))
+            cells.iter().try_for_each(|cell| compare(cell, rounds.max(1), length))
         }
     }
 }
