@@ -2,7 +2,7 @@
 
 use std::task::Waker;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ringwire::connectionless::{Endpoint, EndpointConfig, Inbox, Peer};
 use ringwire::{ActiveEndpoint, Hints, Receiver, Wait, Worker};
 
@@ -39,7 +39,7 @@ impl Party {
     /// Binds on the wire and interface of `channel`, with rings that are default or else just fit.
     fn bind(channel: &ActiveEndpoint, job: Job, mode: Mode) -> Result<(Endpoint, Self)> {
         let default = EndpointConfig::default();
-        let ring_size = default.ring_size.max(job.size.min(64 << 20).next_power_of_two() * 4);
+        let ring_size = default.ring_size.max(job.size.min(16 << 20).next_power_of_two() * 4);
         let config = EndpointConfig {
             ring_size,
             inbox_size: default.inbox_size.max(4 * ring_size),
@@ -48,6 +48,8 @@ impl Party {
         };
         let (endpoint, inbox) =
             Endpoint::bind(beside(channel)?.replace("local://", "shm://"), &config)?;
+        let limit = endpoint.message_size_max();
+        ensure!(job.size <= limit, "{} bytes exceed the limit of {limit} for a message", job.size);
         let waker = (mode == Mode::Async).then(thread_waker);
         Ok((endpoint, Self { inbox, peers: Vec::new(), waker }))
     }
