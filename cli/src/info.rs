@@ -4,13 +4,14 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use ringwire::mr::Mirror;
-use ringwire::{Backing, Config, Provider};
+use ringwire::{Backing, Capabilities, Config, Offer, Provider};
 use ringwire_cli::show_size;
 use rustix::process::{Resource, getrlimit};
-use serde_json::json;
+use serde_json::{Value, json};
 
 struct Machine {
     libfabric: Option<String>,
+    is_direct: Option<bool>,
     providers: Vec<Provider>,
     hugepages_total: u64,
     hugepages_free: u64,
@@ -48,6 +49,7 @@ fn inspect() -> Result<Machine> {
     ];
     Ok(Machine {
         libfabric: version.ok().map(|(major, minor)| format!("{major}.{minor}")),
+        is_direct: ringwire::libfabric_is_direct().ok(),
         providers,
         hugepages_total: hugepages("nr_hugepages"),
         hugepages_free: hugepages("free_hugepages"),
@@ -57,13 +59,52 @@ fn inspect() -> Result<Machine> {
     })
 }
 
+fn features(offer: &Offer) -> [(&'static str, bool); 4] {
+    [
+        ("multicast", offer.capabilities.contains(Capabilities::MULTICAST)),
+        ("shared_receive", offer.has_shared_receive),
+        ("one_sided", offer.capabilities.contains(Capabilities::RMA)),
+        ("wait_descriptor", offer.has_wait_descriptor),
+    ]
+}
+
+fn offer_as_json(offer: &Offer) -> Value {
+    let mut object = json!({
+        "type": offer.endpoint_type.to_string(),
+        "ordering": offer.ordering,
+        "message_size_max": offer.message_size_max,
+        "inject_size_max": offer.inject_size_max,
+    });
+    features(offer).into_iter().for_each(|(name, has)| object[name] = has.into());
+    object
+}
+
+fn offer_as_text(offer: &Offer) -> String {
+    let had = features(offer).into_iter().filter(|&(_, has)| has);
+    let had: String = had.map(|(name, _)| name.replace('_', " ") + ", ").collect();
+    let ordering = match &offer.ordering[..] {
+        [] => "unordered".into(),
+        kept => format!("orders {}", kept.join(" ")),
+    };
+    let largest = match offer.message_size_max {
+        size if size >= isize::MAX as usize => "any size".into(),
+        size => format!("up to {}", show_size(size)),
+    };
+    let inject = show_size(offer.inject_size_max);
+    format!("{:16}{had}{ordering}, {largest}, injects {inject}", offer.endpoint_type)
+}
+
 pub fn run(json: bool) -> Result<()> {
     let (machine, mut out) = (inspect()?, io::stdout());
     let Machine { hugepages_total: total, hugepages_free: free, ring_backing, .. } = machine;
     if json {
-        let provider = |it: &Provider| json!({ "name": it.name, "domains": it.domains, "addresses": it.addresses });
+        let provider = |it: &Provider| {
+            let endpoints: Vec<_> = it.offers.iter().map(offer_as_json).collect();
+            json!({ "name": it.name, "domains": it.domains, "addresses": it.addresses, "endpoints": endpoints })
+        };
         let report = json!({
             "libfabric": machine.libfabric,
+            "direct": machine.is_direct,
             "providers": machine.providers.iter().map(provider).collect::<Vec<_>>(),
             "hugepages": { "reserved": total, "free": free, "ring_backing": ring_backing.to_string() },
             "locked_memory_limit": machine.locked_memory,
@@ -71,14 +112,20 @@ pub fn run(json: bool) -> Result<()> {
         });
         return Ok(writeln!(out, "{report}")?);
     }
-    writeln!(out, "libfabric      {}", machine.libfabric.as_deref().unwrap_or("not found"))?;
-    for (index, Provider { name, domains, .. }) in machine.providers.iter().enumerate() {
+    let build = match machine.is_direct {
+        Some(true) => ", a direct (single-provider) build",
+        Some(false) => ", not a direct build",
+        None => "",
+    };
+    writeln!(out, "libfabric      {}{build}", machine.libfabric.as_deref().unwrap_or("not found"))?;
+    for (index, Provider { name, domains, offers, .. }) in machine.providers.iter().enumerate() {
         writeln!(
             out,
             "{:15}{name} ({})",
             if index == 0 { "providers" } else { "" },
             domains.join(", ")
         )?;
+        offers.iter().try_for_each(|offer| writeln!(out, "{:17}{}", "", offer_as_text(offer)))?;
     }
     writeln!(out, "hugepages      {free} of {total} reserved are free; rings get {ring_backing}")?;
     let locked =
