@@ -68,7 +68,8 @@ pub enum Error {
         provider: String,
         /// What was asked of it.
         wanted: String,
-        /// The providers here that have such endpoints, at some address.
+        /// The providers here that have such endpoints at some address, or failing that, those that
+        /// have the capabilities on another type.
         offered_by: Vec<String>,
     },
     /// A libfabric call failed.

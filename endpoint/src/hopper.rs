@@ -79,6 +79,11 @@ impl<L> Hopper<L> {
         let _ = self.labels.send(label);
         self.producer.space()[..DIVIDER.len()].copy_from_slice(&DIVIDER);
         self.producer.commit(DIVIDER.len());
+        self.end_run();
+    }
+
+    /// The next record gets a label, whichever stream it is of.
+    pub(crate) fn end_run(&mut self) {
         self.current = 0;
     }
 
@@ -103,7 +108,8 @@ impl<L> Hopper<L> {
 
     /// Passes on the records that `piece` and `bytes` complete, and keeps the rest in `piece`. There
     /// must be room for both. If they start a run, `label` is called with the position at which
-    /// they go. It fails, with nothing passed on, if they are not messages and padding.
+    /// they go. It fails, with nothing passed on, if they are not messages and padding. One that
+    /// is too large is `Incomplete`.
     #[inline]
     pub(crate) fn pour(
         &mut self,
@@ -117,7 +123,7 @@ impl<L> Hopper<L> {
         let mut rest = bytes;
         while let (lack @ 1.., false) = (piece.lack() as usize, rest.is_empty()) {
             if piece.0.len() + lack > span_max {
-                return Err(NoRecord::Invalid);
+                return Err(NoRecord::Incomplete(piece.0.len() + lack));
             }
             let (more, later) = rest.split_at(lack.min(rest.len()));
             piece.0.reserve_exact(lack);
@@ -146,10 +152,12 @@ fn whole_records(bytes: &[u8], span_max: usize) -> Result<usize, NoRecord> {
     let mut len = 0;
     loop {
         match Record::first(&bytes[len..]) {
-            Ok(record) if record.span() <= span_max && !record.is_descriptor() => {
-                len += record.span()
+            Ok(record) if record.span() > span_max => {
+                return Err(NoRecord::Incomplete(record.span()));
             }
+            Ok(record) if !record.is_descriptor() => len += record.span(),
             Err(NoRecord::Incomplete(span)) if span <= span_max => return Ok(len),
+            Err(too_large @ NoRecord::Incomplete(_)) => return Err(too_large),
             _ => return Err(NoRecord::Invalid),
         }
     }

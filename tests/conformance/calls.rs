@@ -18,7 +18,7 @@ crate::cases![
     both_sides_reply_while_they_hold_the_request,
     threads_and_tasks_call_at_once,
     an_unserved_caller_is_held_back,
-    a_killed_server_fails_every_call if Wire::has_processes,
+    a_killed_server_fails_every_call if Wire::notices_deaths,
 ];
 
 fn later() -> Instant {

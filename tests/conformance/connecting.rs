@@ -101,8 +101,15 @@ fn failures_name_their_cause(wire: Wire) {
     );
 
     drop(listener);
-    let error = wire.endpoint(&address).connect(&[]).unwrap_err();
-    assert!(matches!(error, Error::Unreachable { .. }), "{error}");
+    let mut endpoint = wire.endpoint(&address);
+    if wire.has_packets() {
+        endpoint.config_mut().connect_timeout = Duration::from_millis(100);
+    }
+    // Packets to no one are only lost.
+    match endpoint.connect(&[]).unwrap_err() {
+        Error::Unreachable { .. } => {}
+        error => assert!(matches!(error, Error::TimedOut) && wire.has_packets(), "{error}"),
+    }
 }
 
 fn both_sides_know_both_addresses(wire: Wire) {
@@ -214,7 +221,7 @@ fn threads_share_a_listener(wire: Wire) {
 }
 
 fn a_child_process_keeps_no_socket_open(wire: Wire) {
-    let (peer, _sender, _receiver) = wire.pair(small_rings, |host, sender, _receiver| {
+    let (peer, _sender, _receiver) = wire.pair(small_rings, |host, _sender, _receiver| {
         let _listener = host.wire.listen();
         let shell = "for file in /proc/$$/fd/*; do case $file in */[012]) ;; *) readlink $file;; esac; done";
         let inherited = std::process::Command::new("sh").args(["-c", shell]).output().unwrap().stdout;
@@ -222,7 +229,7 @@ fn a_child_process_keeps_no_socket_open(wire: Wire) {
         for file in String::from_utf8(inherited).unwrap().lines() {
             let inode = file.strip_prefix("socket:").map(|inode| inode.trim_matches(['[', ']']));
             let is_connection = inode.is_some_and(|inode| tcp.contains(&format!(" {inode} ")));
-            assert!(!is_connection && (sender.endpoint().mode().is_some() || !file.contains("memfd") && !file.contains("anon_inode") && inode.is_none()), "{file}");
+            assert!(!is_connection && (!host.wire.is_local() || !file.contains("memfd") && !file.contains("anon_inode") && inode.is_none()), "{file}");
         }
     });
     peer.finish();

@@ -15,7 +15,7 @@ crate::cases![
     dropping_the_receiver_fails_the_sender,
     close_reports_unread_messages,
     close_succeeds_if_the_receiver_read_everything,
-    a_killed_peer_is_noticed if Wire::has_processes,
+    a_killed_peer_is_noticed if Wire::notices_deaths,
     a_frozen_peer_is_noticed if Wire::has_processes,
     a_frozen_peer_is_waited_for_with_no_timeout if Wire::has_processes,
     a_thawed_receiver_sees_no_clean_end if Wire::has_processes,

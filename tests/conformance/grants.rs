@@ -19,7 +19,7 @@ crate::cases![
     revoked_memory_stays_as_it_was_left,
     a_timed_out_read_keeps_its_buffer if Wire::has_processes,
     revoking_from_a_frozen_writer_closes_the_connection if Wire::has_processes,
-    killing_clients_mid_access_harms_no_other if Wire::has_processes,
+    killing_clients_mid_access_harms_no_other if Wire::notices_deaths,
 ];
 
 fn next_token(receiver: &mut Receiver) -> Token {

@@ -14,7 +14,7 @@ use crate::workers::{connect_on, polled_echo};
 crate::cases![
     snapshots_name_who_pins_protect_start,
     an_idle_worker_sleeps,
-    connections_and_faults_are_traced if Wire::has_processes,
+    connections_and_faults_are_traced if Wire::notices_deaths,
     snapshots_export_as_metrics if |wire| wire.name == "memory",
 ];
 

@@ -4,6 +4,8 @@
 
 mod calls;
 mod connecting;
+mod connectionless;
+mod datagrams;
 mod embedding;
 mod endings;
 mod fencing;
@@ -41,29 +43,30 @@ macro_rules! cases {
     };
 }
 
+/// Every tunnel has the same code above its packets, so what rides on a channel runs over one.
+fn modules(wire: Wire) -> Vec<&'static [Case]> {
+    let mut modules = vec![messages::CASES, datagrams::CASES];
+    if wire.has_packets() {
+        modules.push(connectionless::CASES);
+    }
+    if !(wire.has_packets() && wire.is_verbs()) {
+        modules.extend([connecting::CASES, endings::CASES, memory::CASES]);
+    }
+    if !wire.has_packets() || wire.name == "sim" {
+        modules.extend([calls::CASES, embedding::CASES, inside::CASES, many::CASES]);
+        modules.extend([log::CASES, fencing::CASES, grants::CASES, transfers::CASES]);
+        modules.extend([provider::CASES, workers::CASES]);
+    }
+    modules
+}
+
 fn main() {
     if support::run_as_peer() {
         return;
     }
-    let modules = [
-        connecting::CASES,
-        endings::CASES,
-        calls::CASES,
-        embedding::CASES,
-        inside::CASES,
-        log::CASES,
-        fencing::CASES,
-        many::CASES,
-        grants::CASES,
-        transfers::CASES,
-        memory::CASES,
-        messages::CASES,
-        provider::CASES,
-        workers::CASES,
-    ];
     let mut trials = Vec::new();
     for &wire in WIRES.iter().filter(|wire| wire.is_verbs() == support::verbs_host().is_some()) {
-        for case in modules.into_iter().flatten().filter(|case| (case.applies)(wire)) {
+        for case in modules(wire).into_iter().flatten().filter(|case| (case.applies)(wire)) {
             trials.push(Trial::test(format!("{}::{}", wire.name, case.name), move || {
                 support::within_time_limit(move || (case.run)(wire));
                 Ok(())

@@ -11,7 +11,7 @@ use crate::support::*;
 
 crate::cases![
     messages_allocate_nothing if Wire::has_processes,
-    a_channel_is_its_two_rings_and_leaves_nothing_behind if Wire::has_processes,
+    a_channel_is_its_two_rings_and_leaves_nothing_behind if |wire| wire.has_processes() && !wire.has_packets(),
 ];
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);

@@ -66,6 +66,11 @@ impl Wire {
         matches!(&self.scheme[..3], "rdm" | "srx" | "shm" | "sim")
     }
 
+    /// Whether a peer's death is noticed with no timeout.
+    pub fn notices_deaths(self) -> bool {
+        self.has_processes() && !self.has_packets()
+    }
+
     pub fn has_ports(self) -> bool {
         self.is_verbs() || self.scheme.ends_with("tcp")
     }
@@ -272,7 +277,7 @@ pub fn within_time_limit(test: impl FnOnce() + Send + 'static) {
     let test = thread::spawn(move || (test(), finished).0);
     assert_eq!(
         outcome.recv_timeout(Duration::from_secs(90)),
-Err(RecvTimeoutError::Disconnected),
+        Err(RecvTimeoutError::Disconnected),
         "it hung"
     );
     test.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));

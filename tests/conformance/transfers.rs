@@ -20,7 +20,7 @@ crate::cases![
     a_transfer_outlives_both_halves,
     a_big_transfer_starves_nothing,
     the_steady_state_registers_nothing,
-    a_killed_sender_fails_the_fetch if Wire::has_processes,
+    a_killed_sender_fails_the_fetch if Wire::notices_deaths,
     rings_count_against_the_budget,
 ];
 

@@ -69,6 +69,7 @@ pub(crate) struct RouteState {
     pub(crate) return_site: Box<[u8]>,
     /// The carrier's own.
     pub(crate) handle: Cell<Option<u64>>,
+    pub(crate) has_carried: Cell<bool>,
     /// The bytes in flight.
     pub(crate) load: Cell<usize>,
 }
@@ -205,6 +206,7 @@ impl Post {
             address: address.clone(),
             return_site,
             handle: Cell::new(None),
+            has_carried: Cell::new(false),
             load: Cell::new(0),
         });
         self.routes.insert(address.clone(), route.clone());

@@ -42,6 +42,7 @@ struct Shm {
     endpoint: Unconnected,
     socket: UnixDatagram,
     watch: Watch,
+    /// By site.
     peers: HashMap<Vec<u8>, Acquaintance>,
     /// Those that have restarted, whose places are given up once that is safe.
     departed: Vec<(u64, Instant)>,
@@ -51,8 +52,8 @@ fn prefix() -> String {
     format!("ringwire-{}-", geteuid().as_raw())
 }
 
-fn socket_name(site: &str) -> Vec<u8> {
-    format!("{}shm/{site}", prefix()).into()
+fn socket_name(site: &[u8]) -> Vec<u8> {
+    [prefix().as_bytes(), b"shm/", site].concat()
 }
 
 /// The process of an endpoint's name or file.
@@ -83,7 +84,7 @@ pub(super) fn open(
     pool: Pool,
     site: &Site<'_>,
 ) -> Result<(Box<dyn Carrier>, Address), Error> {
-    let socket = SocketAddr::from_abstract_name(socket_name(address.site()))
+    let socket = SocketAddr::from_abstract_name(socket_name(address.site().as_bytes()))
         .and_then(|name| UnixDatagram::bind_addr(&name));
     let socket =
         socket.and_then(|it| it.set_nonblocking(true).map(|()| it)).map_err(|cause| match cause
@@ -106,17 +107,17 @@ pub(super) fn open(
 
 impl Shm {
     fn say(&self, kind: u8, [head, body]: [&[u8]; 2], to: &[u8]) -> bool {
-        SocketAddr::from_abstract_name(to)
+        SocketAddr::from_abstract_name(socket_name(to))
             .and_then(|to| self.socket.send_to_addr(&[&[kind], head, body].concat(), &to))
             .is_ok()
     }
 
-    /// Maps the peer at `socket`, and returns it unless that is impossible.
-    fn meet(&mut self, socket: &[u8], name: &[u8]) -> Option<&mut Acquaintance> {
-        if self.peers.get(socket).is_none_or(|known| known.name != name) {
+    /// Maps the peer at `site`, and returns it unless that is impossible.
+    fn meet(&mut self, site: &[u8], name: &[u8]) -> Option<&mut Acquaintance> {
+        if self.peers.get(site).is_none_or(|known| known.name != name) {
             let now = ringwire_sync::now();
             self.departed
-                .extend(self.peers.remove(socket).and_then(|it| it.target).map(|it| (it, now)));
+                .extend(self.peers.remove(site).and_then(|it| it.target).map(|it| (it, now)));
             let old = self
                 .peers
                 .extract_if(|_, it| it.idle_since.is_some_and(|since| since + MEMORY < now));
@@ -140,18 +141,19 @@ impl Shm {
                 Some((has_room && exists).then(|| self.endpoint.insert(name))??)
             };
             self.peers.insert(
-                socket.into(),
+                site.into(),
                 Acquaintance { name: name.into(), target, knows_us: false, idle_since: Some(now) },
             );
         }
-        self.peers.get_mut(socket)
+        self.peers.get_mut(site)
     }
 
     fn read_socket(&mut self, receive: &mut dyn FnMut(&[u8])) -> bool {
         let mut bytes = [0; 4097];
         let Ok((len @ 1.., from)) = self.socket.recv_from(&mut bytes) else { return false };
         self.watch.signal();
-        match (bytes[0], from.as_abstract_name(), &bytes[1..len]) {
+        let from = from.as_abstract_name().and_then(|it| it.strip_prefix(&*socket_name(&[])));
+        match (bytes[0], from, &bytes[1..len]) {
             (PACKET, Some(from), packet)
                 if self.peers.get(from).is_some_and(|it| it.target.is_none()) =>
             {
@@ -175,24 +177,24 @@ impl Carrier for Shm {
     }
 
     fn send(&mut self, route: &Route, parts: [&[u8]; 2]) -> Sent {
-        let socket = socket_name(route.address.site());
-        let Some(peer) = self.peers.get_mut(&socket).filter(|it| it.knows_us) else {
-            self.say(HELLO, [self.endpoint.name(), &[]], &socket);
+        let site = route.address.site().as_bytes();
+        let Some(peer) = self.peers.get_mut(site).filter(|it| it.knows_us) else {
+            self.say(HELLO, [self.endpoint.name(), &[]], site);
             return Sent::Refused;
         };
         peer.idle_since = None;
         match peer.target {
             Some(target) => self.endpoint.send_to(target, route, parts),
-            None => self.say(PACKET, parts, &socket).into(),
+            None => self.say(PACKET, parts, site).into(),
         }
     }
 
     fn reconnect(&mut self, route: &Route) {
-        self.say(HELLO, [self.endpoint.name(), &[]], &socket_name(route.address.site()));
+        self.say(HELLO, [self.endpoint.name(), &[]], route.address.site().as_bytes());
     }
 
     fn forget(&mut self, route: &Route) {
-        if let Some(peer) = self.peers.get_mut(&socket_name(route.address.site())) {
+        if let Some(peer) = self.peers.get_mut(route.address.site().as_bytes()) {
             (peer.knows_us, peer.idle_since) = (false, Some(ringwire_sync::now()));
         }
     }

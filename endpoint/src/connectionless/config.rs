@@ -8,8 +8,8 @@ use crate::{Config, Error, Hints};
 #[derive(Clone, Debug)]
 pub struct EndpointConfig {
     /// The budget for what has arrived and is not yet dropped, whatever the number of senders: 4 MiB
-    /// by default, from 256 KiB to 1 GiB, rounded up to a power of two. It must be at least four times
-    /// each sender's `ring_size`.
+    /// by default, from 256 KiB to 1 GiB, rounded up to a power of two. A message can take an eighth of
+    /// it, less 8 bytes.
     pub inbox_size: usize,
     /// The ring for each peer that is sent to: 256 KiB by default, from 4 KiB, rounded likewise. A
     /// message can take half of it, less 8 bytes.

@@ -32,21 +32,34 @@ impl Directory {
         peers_max: usize,
     ) -> Option<Peer> {
         let mut peers = lock(&self.peers);
+        let mut predecessor = 0;
         match peers.get(address.site()) {
             Some(peer) if incarnation == 0 || peer.is_or_becomes(incarnation) => {
                 return Some(peer.clone());
             }
-            Some(earlier) => earlier.note_restart(),
+            // Its packets can come after those of the one that has replaced it.
+            Some(peer) if peer.predecessor() == incarnation => return None,
+            Some(earlier) => {
+                earlier.note_restart();
+                predecessor = earlier.incarnation();
+            }
             None if peers.len() >= peers_max => {
                 peers.retain(|_, peer| peer.handles() > 1);
                 (peers.len() < peers_max).then_some(())?;
             }
             None => {}
         }
-        let peer = Peer::new(address.clone(), self.home.get()?.clone());
+        let peer = Peer::new(address.clone(), predecessor, self.home.get()?.clone());
         peer.is_or_becomes(incarnation);
         peers.insert(address.site().into(), peer.clone());
         Some(peer)
+    }
+
+    /// If sending to `peer` has failed and yet it is heard, the peer through which to answer it now.
+    #[inline]
+    pub(crate) fn successor(&self, peer: &Peer) -> Option<Peer> {
+        let is_due = peer.has_failed() && !peer.has_restarted();
+        is_due.then(|| self.meet(peer.address(), peer.incarnation(), usize::MAX))?
     }
 
     pub(super) fn all(&self) -> Vec<Peer> {

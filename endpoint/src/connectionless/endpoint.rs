@@ -140,7 +140,7 @@ impl Endpoint {
 /// Receives every peer's messages, in one ring of fixed size.
 ///
 /// A message that is [held](Message::hold) stays in the ring, and after one more ring's worth holds
-/// back every sender. Dropping the inbox tells each sender which of its messages were read.
+/// back every sender. Dropping the inbox tells each recent sender which of its messages were read.
 #[derive(Debug)]
 pub struct Inbox {
     chute: Labelled<Peer>,

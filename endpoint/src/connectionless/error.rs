@@ -46,7 +46,8 @@ pub struct Undelivered {
     pub peer: Address,
     /// Why it failed.
     pub cause: Cause,
-    /// The messages up to here reached its inbox, and were read if that has been dropped.
+    /// The messages up to here reached its inbox. One that is dropped takes back those that it has
+    /// not read, unless this sender had been idle for half of `forget_after`.
     pub delivered: u64,
     /// The messages after `delivered` and up to here may have.
     pub unknown: u64,
@@ -93,8 +94,8 @@ pub enum Cause {
     /// It has as many peers as it can.
     #[error("has too many peers (raise its `peers_max`)")]
     Full,
-    /// Its inbox is too small for this endpoint's messages.
-    #[error("has too small an inbox (make its `inbox_size` four times this `ring_size`)")]
+    /// A message was larger than an eighth of its inbox.
+    #[error("has too small an inbox for a message (make its `inbox_size` eight times that)")]
     Oversized,
     /// It broke the protocol.
     #[error("sent something impossible (check that it runs ringwire)")]

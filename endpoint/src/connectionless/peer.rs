@@ -28,6 +28,8 @@ struct State {
     home: Weak<Home>,
     /// 0 until it has been heard.
     incarnation: AtomicU64,
+    /// The incarnation that it has replaced, or 0.
+    predecessor: u64,
     has_restarted: AtomicBool,
     /// Whether the station has got its ring.
     is_taken_up: AtomicBool,
@@ -41,13 +43,14 @@ struct State {
 }
 
 impl Peer {
-    pub(super) fn new(address: Address, home: Weak<Home>) -> Self {
+    pub(super) fn new(address: Address, predecessor: u64, home: Weak<Home>) -> Self {
         let (is_taken_up, incarnation, has_restarted, writer, opening, delivered, wanted, failure) =
             Default::default();
         Self(Arc::new(State {
             address,
             home,
             incarnation,
+            predecessor,
             has_restarted,
             is_taken_up,
             writer,
@@ -164,11 +167,24 @@ impl Peer {
         known.is_ok() || known == Err(incarnation)
     }
 
+    pub(super) fn incarnation(&self) -> u64 {
+        self.0.incarnation.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn predecessor(&self) -> u64 {
+        self.0.predecessor
+    }
+
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.failure.get().is_some()
+    }
+
     pub(crate) fn note_taken_up(&self) {
         self.0.is_taken_up.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn note_restart(&self) {
+    pub(crate) fn note_restart(&self) {
         self.0.has_restarted.store(true, Ordering::Relaxed);
         self.0.writer.get().iter().for_each(|writer| writer.ring().notify(Side::Consumer));
     }

@@ -122,7 +122,7 @@ impl Depot {
     ) -> Sent {
         let len = head.len() + body.len();
         assert!(len <= self.packet_max);
-        if route.load.get() >= LOAD_MAX || self.sends.len() == SENDS {
+        if route.load.get() >= LOAD_MAX {
             return Sent::Full;
         } else if len <= self.inject_max {
             let mut packet = [0; INJECT_MAX];
@@ -132,6 +132,10 @@ impl Depot {
             return Sent::from(
                 unsafe { sys::fi_inject(endpoint, packet.as_ptr().cast(), len, target) } == 0,
             );
+        }
+        // Half are kept for routes with none, so that a few that have stalled stop no other.
+        if self.sends.len() >= if route.load.get() == 0 { SENDS } else { SENDS / 2 } {
+            return Sent::Full;
         }
         let Ok((mut buffer, descriptor)) = self.take(self.prefix + len) else {
             return Sent::Refused;

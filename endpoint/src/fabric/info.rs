@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use ringwire_mr::MrMode;
 use ringwire_sys::{self as sys, Library, fi_info};
 
-use super::discovery::{EndpointType, Offer, survey};
+use super::discovery::{EndpointType, survey};
 use super::object::{Origin, socket_address};
 use crate::{Address, Capabilities, Error, Hints, Mode};
 
@@ -119,13 +119,18 @@ impl Info {
         let names: Vec<_> = wanted.iter_names().map(|(name, _)| name).collect();
         let sharing = if address.shares_receives() { " and shared receive" } else { "" };
         let domain = hints.domain.as_ref().map_or(String::new(), |name| format!(" on {name}"));
-        let has_it = |it: &Offer| {
-            it.endpoint_type == kind
-                && it.capabilities.contains(wanted)
-                && (it.has_shared_receive || sharing.is_empty())
+        let here = survey(|_| false)?;
+        let offers = here.iter().flat_map(|it| it.offers.iter().map(|offer| (&it.name, offer)));
+        let (same, others): (Vec<_>, Vec<_>) = offers
+            .filter(|(_, it)| it.capabilities.contains(wanted))
+            .filter(|(_, it)| it.has_shared_receive || sharing.is_empty())
+            .partition(|(_, it)| it.endpoint_type == kind);
+        let offered_by = match same.is_empty() {
+            true => {
+                others.iter().map(|(name, it)| format!("{name} ({})", it.endpoint_type)).collect()
+            }
+            false => same.into_iter().map(|(name, _)| name.clone()).collect(),
         };
-        let others =
-            survey(|_| false)?.into_iter().filter(|provider| provider.offers.iter().any(has_it));
         Err(Error::NoProvider {
             provider: providers.join(" or "),
             wanted: format!(
@@ -133,7 +138,7 @@ impl Info {
                 names.join(", "),
                 address.site()
             ),
-            offered_by: others.map(|provider| provider.name).collect(),
+            offered_by,
         })
     }
 

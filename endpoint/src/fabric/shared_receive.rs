@@ -14,8 +14,8 @@ use ringwire_sys::{self as sys, fid_ep};
 use super::depot::Depot;
 use super::events::Event;
 use super::object::Object;
-use super::queues::{Queues, Registrant};
-use super::{ConnectionRequest, Info, PassiveEndpoint};
+use super::queues::{Queues, Registrant, is_software};
+use super::{ConnectionRequest, Info, PassiveEndpoint, sockets};
 use crate::carrier::{Carrier, Route, Sent};
 use crate::worker::Watch;
 use crate::{Address, Error, Hints};
@@ -25,6 +25,7 @@ const POLLS_PER_EVENT_READ: u32 = 256;
 
 struct Outgoing {
     endpoint: Object<fid_ep>,
+    peer: Option<SocketAddr>,
     is_connected: bool,
 }
 
@@ -36,6 +37,7 @@ pub(crate) struct SharedReceive {
     context: Object<fid_ep>,
     depot: Depot,
     listener: PassiveEndpoint,
+    bound: SocketAddr,
     requests: (OwnedFd, Watch),
     hints: Hints,
     incoming_max: usize,
@@ -86,6 +88,7 @@ impl SharedReceive {
                 context,
                 depot,
                 listener,
+                bound,
                 requests,
                 hints,
                 incoming_max,
@@ -130,9 +133,14 @@ impl SharedReceive {
         while let Some(event) = self.depot.queues().fabric.next_event() {
             match event {
                 Event::Connected { endpoint, .. } => {
-                    let ours =
-                        self.outgoing.values_mut().filter(|it| it.endpoint.fid() == endpoint);
-                    ours.for_each(|it| it.is_connected = true);
+                    let ours = self.outgoing.values_mut().find(|it| it.endpoint.fid() == endpoint);
+                    let peer = ours.and_then(|it| {
+                        it.is_connected = true;
+                        it.peer
+                    });
+                    if is_software(&self.depot.queues().origin().provider) {
+                        sockets::tame_inner(self.bound, peer.unwrap_or(self.bound));
+                    }
                 }
                 Event::Disconnected { endpoint, .. } => {
                     self.outgoing.retain(|_, it| it.endpoint.fid() != endpoint);
@@ -152,7 +160,7 @@ impl Carrier for SharedReceive {
 
     fn send(&mut self, route: &Route, parts: [&[u8]; 2]) -> Sent {
         match route.handle.get().and_then(|handle| self.outgoing.get(&handle)) {
-            Some(Outgoing { endpoint, is_connected: true }) => {
+            Some(Outgoing { endpoint, is_connected: true, .. }) => {
                 // SAFETY: it has connected, and completes in the depot's queue.
                 return unsafe { self.depot.send(endpoint.as_ptr(), 0, route, parts) };
             }
@@ -160,9 +168,11 @@ impl Carrier for SharedReceive {
             None => {
                 self.next_handle += 1;
                 route.handle.set(Some(self.next_handle));
-                let outgoing = self
-                    .connect(&route.address)
-                    .map(|endpoint| Outgoing { endpoint, is_connected: false });
+                let outgoing = self.connect(&route.address).map(|endpoint| Outgoing {
+                    endpoint,
+                    peer: route.address.socket_addr(),
+                    is_connected: false,
+                });
                 self.outgoing.extend(outgoing.map(|it| (self.next_handle, it)));
             }
         }

@@ -9,7 +9,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::io::{Errno, FdFlags, fcntl_getfd, fcntl_setfd};
 use rustix::net::{SocketType, getpeername, getsockname, sockopt};
 
 /// The search upwards ends after this many unused descriptors in a row.
@@ -18,8 +18,47 @@ const GAP_MAX: RawFd = 4096;
 /// udp asks for no more than the default, which holds under a hundred datagrams.
 const DATAGRAM_BUFFER: usize = 4 << 20;
 
-/// Finds the socket with these addresses, which the caller keeps open.
+/// Corrects the socket with these addresses, which the caller keeps open.
 pub(super) fn tame(local: SocketAddr, peer: Option<SocketAddr>, kind: SocketType) {
+    find(|socket, name| {
+        let is_it = name == local
+            && peer_of(socket) == peer
+            && sockopt::socket_type(socket) == Ok(kind)
+            && (peer.is_some()
+                || kind == SocketType::DGRAM
+                || sockopt::socket_acceptconn(socket) == Ok(true));
+        if is_it {
+            // None of these can fail on an open socket.
+            if kind == SocketType::DGRAM {
+                let _ = sockopt::set_socket_recv_buffer_size(socket, DATAGRAM_BUFFER);
+            }
+            let _ = fcntl_setfd(socket, FdFlags::CLOEXEC);
+            let timeout = Some(Duration::from_millis(1));
+            let _ = sockopt::set_socket_timeout(socket, sockopt::Timeout::Recv, timeout);
+        }
+        is_it
+    });
+}
+
+/// Corrects the newest connection inside the connectionless endpoint at `own`, which has either
+/// made it to `peer` or accepted it.
+pub(super) fn tame_inner(own: SocketAddr, peer: SocketAddr) {
+    find(|socket, name| {
+        let is_accepted =
+            name.port() == own.port() && (own.ip().is_unspecified() || name.ip() == own.ip());
+        (is_accepted || peer_of(socket) == Some(peer))
+            && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
+            && fcntl_getfd(socket) == Ok(FdFlags::empty())
+            && fcntl_setfd(socket, FdFlags::CLOEXEC).is_ok()
+    });
+}
+
+fn peer_of(socket: BorrowedFd<'_>) -> Option<SocketAddr> {
+    getpeername(socket).ok()??.try_into().ok()
+}
+
+/// Shows `is_it` each IP socket with its address, until that returns true.
+fn find(mut is_it: impl FnMut(BorrowedFd<'_>, SocketAddr) -> bool) {
     // Only a hint: the next socket is usually near the last.
     static LAST: AtomicI32 = AtomicI32::new(0);
     let (last, mut highest) = (LAST.load(Ordering::Relaxed), 0);
@@ -32,23 +71,7 @@ pub(super) fn tame(local: SocketAddr, peer: Option<SocketAddr>, kind: SocketType
             let socket = unsafe { BorrowedFd::borrow_raw(number) };
             let name = getsockname(socket);
             highest = highest.max(if name == Err(Errno::BADF) { 0 } else { number });
-            if name == Ok(local.into())
-                && getpeername(socket).ok().flatten() == peer.map(Into::into)
-                && sockopt::socket_type(socket) == Ok(kind)
-                && (peer.is_some()
-                    || kind == SocketType::DGRAM
-                    || sockopt::socket_acceptconn(socket) == Ok(true))
-            {
-                // None of these can fail on an open socket.
-                if kind == SocketType::DGRAM {
-                    let _ = sockopt::set_socket_recv_buffer_size(socket, DATAGRAM_BUFFER);
-                }
-                let _ = fcntl_setfd(socket, FdFlags::CLOEXEC);
-                let _ = sockopt::set_socket_timeout(
-                    socket,
-                    sockopt::Timeout::Recv,
-                    Some(Duration::from_millis(1)),
-                );
+            if name.ok().and_then(|it| it.try_into().ok()).is_some_and(|name| is_it(socket, name)) {
                 return LAST.store(number, Ordering::Relaxed);
             }
         }

@@ -28,6 +28,7 @@ pub(crate) struct Unconnected {
     /// What the provider calls it.
     name: Vec<u8>,
     socket: Option<SocketAddr>,
+    has_inner_sockets: bool,
     /// Kept because some providers keep pointing at it.
     _info: Info,
 }
@@ -64,6 +65,7 @@ impl Unconnected {
             .filter(|_| is_software(&origin.provider))
             .into_iter()
             .for_each(|bound| sockets::tame(bound, None, kind));
+        let has_inner_sockets = kind == SocketType::STREAM && is_software(&origin.provider);
         let depot = Depot::new(
             &info,
             Registrant::new(queues.clone(), &endpoint),
@@ -71,7 +73,16 @@ impl Unconnected {
             pool,
             watch,
         )?;
-        let mut this = Self { group: None, endpoint, addresses, depot, name, socket, _info: info };
+        let mut this = Self {
+            group: None,
+            endpoint,
+            addresses,
+            depot,
+            name,
+            socket,
+            has_inner_sockets,
+            _info: info,
+        };
         this.depot.post_receives();
         Ok(this)
     }
@@ -160,7 +171,17 @@ impl Carrier for Unconnected {
         if route.handle.get().is_none() {
             route.handle.set(self.name_of(&route.address).and_then(|name| self.insert(&name)));
         }
-        route.handle.get().map_or(Sent::Refused, |target| self.send_to(target, route, parts))
+        let sent = route.handle.get().map_or(Sent::Refused, |it| self.send_to(it, route, parts));
+        // The provider takes nothing until it has connected.
+        if sent == Sent::Taken && !route.has_carried.replace(true) && self.has_inner_sockets {
+            let ends = self.socket.zip(route.address.socket_addr());
+            ends.into_iter().for_each(|(own, peer)| sockets::tame_inner(own, peer));
+        }
+        sent
+    }
+
+    fn reconnect(&mut self, route: &Route) {
+        route.has_carried.set(false);
     }
 
     fn forget(&mut self, route: &Route) {

@@ -30,6 +30,8 @@ pub(super) struct Broadcast {
     post: Post,
     group: Route,
     head: Head,
+    /// When its clock was 0.
+    born: Instant,
     outbound: Consumer,
     sent: u64,
     /// The start and end of the record that `sent` is in or before.
@@ -68,6 +70,7 @@ impl Broadcast {
             outbound,
             sent: 0,
             record: 0..0,
+            born: now(),
             milestones: [(now(), 0)].into(),
             retention,
             repairs: VecDeque::new(),
@@ -177,8 +180,17 @@ impl Broadcast {
 
     /// Returns whether anything happened.
     fn hear_requests(&mut self, time: Instant) -> bool {
-        let Self { post, head: own, repairs, answers, milestones, outbound, last_request, .. } =
-            self;
+        let Self {
+            post,
+            head: own,
+            born,
+            repairs,
+            answers,
+            milestones,
+            outbound,
+            last_request,
+            ..
+        } = self;
         post.poll(time, &mut |packet| {
             let Some((head, body)) =
                 Head::decode(packet).filter(|(head, _)| head.incarnation == own.incarnation)
@@ -187,13 +199,10 @@ impl Broadcast {
             };
             let mut numbers = body.as_chunks().0.iter().copied().map(u64::from_le_bytes);
             *last_request = time;
-            if let (JOIN, Some(ago), true) =
-                (head.kind, body.first_chunk(), answers.len() < REQUESTS_MAX)
-            {
-                let then = now().checked_sub(Duration::from_micros(u64::from_le_bytes(*ago)));
-                let start = milestones
-                    [milestones.partition_point(|&(time, _)| Some(time) <= then).saturating_sub(1)]
-                .1;
+            if head.kind == JOIN && answers.len() < REQUESTS_MAX {
+                let then = born.checked_add(Duration::from_micros(head.clock.get()));
+                let later = milestones.partition_point(|&(time, _)| Some(time) <= then);
+                let start = milestones[later.saturating_sub(1)].1;
                 answers.push_back(Beacon {
                     joiner: head.position,
                     start: start.into(),
@@ -218,6 +227,7 @@ impl Resident for Broadcast {
             order(self);
         }
         self.outbound.refresh();
+        self.head.clock.set(time.saturating_duration_since(self.born).as_micros() as u64);
         let mut sends = 0;
         while self.answers.front().copied().is_some_and(|beacon| self.send_beacon(beacon, time)) {
             self.answers.pop_front();

@@ -217,7 +217,7 @@ pub enum Delivery<'a> {
     Gap {
         /// Whose they were.
         publisher: &'a PublisherId,
-        /// Their size: the difference of the positions that the publisher had around them.
+        /// Their size in the publisher's ring, with headers and padding.
         bytes: u64,
     },
 }

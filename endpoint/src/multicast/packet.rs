@@ -15,7 +15,7 @@ pub(super) const FIRST_FRAME: u8 = 2;
 pub(super) const BEACON: u8 = 3;
 /// To the publisher: pairs of positions, between which to send again.
 pub(super) const ASK: u8 = 4;
-/// To the publisher: where was it so many microseconds ago? The position names the asker.
+/// To the publisher: where was it at this time on its clock? The position names the asker.
 pub(super) const JOIN: u8 = 5;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -29,6 +29,8 @@ pub(super) struct Head {
     host: [u8; 4],
     pub(super) incarnation: U64,
     pub(super) position: U64,
+    /// Microseconds on the publisher's clock: no later than when it sent the packet.
+    pub(super) clock: U64,
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -52,6 +54,7 @@ impl Head {
             host,
             incarnation: incarnation.into(),
             position: 0.into(),
+            clock: 0.into(),
         }
     }
 

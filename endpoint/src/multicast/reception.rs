@@ -37,6 +37,7 @@ pub(super) struct Label {
 
 struct Stream {
     id: PublisherId,
+    /// Its clock says when this subscriber joined, erring early.
     head: Head,
     /// Until it is known where the stream was when this subscriber joined, the first position heard.
     first_heard: Option<u64>,
@@ -116,11 +117,11 @@ impl Stream {
     /// Skips what cannot be had, and returns a request for the rest if one is due.
     fn tend(
         &mut self,
-        listening: (&mut Hopper<Label>, u64, Instant),
+        hopper: &mut Hopper<Label>,
+        number: u64,
         patience: Duration,
         time: Instant,
     ) -> Option<(Head, Vec<U64>)> {
-        let (hopper, number, joined) = listening;
         let arrived = self.sorter.arrived;
         let fresh = || Repair { progress: (now(), arrived), next: (time, 0), delay: ASKING.start };
         let repair = self.repair.get_or_insert_with(fresh);
@@ -158,17 +159,10 @@ impl Stream {
                 (len > 0).then_some([hole.start, hole.start + len].map(U64::new))
             };
             let request = match self.first_heard {
-                Some(_) => (
-                    self.head.with(JOIN, number),
-                    vec![U64::new((now() - joined).as_micros() as u64)],
-                ),
+                Some(_) => (self.head.with(JOIN, number), Vec::new()),
                 None => (self.head.with(ASK, 0), holes.map_while(clip).flatten().collect()),
             };
-            let until = request
-                .1
-                .last()
-                .filter(|_| self.first_heard.is_none())
-                .map_or(u64::MAX, |it| it.get());
+            let until = request.1.last().map_or(u64::MAX, |it| it.get());
             repair.next = (now() + if is_hopeless { SILENCE } else { repair.delay }, until);
             repair.delay = (2 * repair.delay).min(ASKING.end);
             return Some(request).filter(|_| !patience.is_zero());
@@ -203,7 +197,9 @@ impl Listening {
                     .filter(|it| it.oldest.max(it.start) <= position)?;
                 stream.oldest = stream.oldest.max(oldest.get());
                 if joiner == self.number && stream.first_heard.is_some() {
-                    stream.resume_at(start.get(), hopper);
+                    // The publisher's memory may not go back as far as what has been heard.
+                    let heard = stream.boundaries.first().copied().unwrap_or(u64::MAX);
+                    stream.resume_at(start.get().min(heard), hopper);
                 }
             }
         }
@@ -211,9 +207,11 @@ impl Listening {
             stream.end.max(position + if head.kind == BEACON { 0 } else { body.len() as u64 });
         if head.kind != FRAME && (position > stream.sorter.arrived || stream.first_heard.is_some())
         {
-            stream.boundaries.insert(position);
-            if stream.boundaries.len() > BOUNDARIES_MAX {
-                stream.boundaries.pop_last();
+            // The furthest is always kept, since a gap may have to end there.
+            if stream.boundaries.len() < BOUNDARIES_MAX {
+                stream.boundaries.insert(position);
+            } else if let Some(last) = stream.boundaries.pop_last() {
+                stream.boundaries.insert(position.max(last));
             }
         }
         self.is_repairing |= stream.is_missing();
@@ -235,13 +233,16 @@ impl Listening {
             address: self.group.at(head.publisher().into()),
             incarnation: head.incarnation.get(),
         };
+        let since_joining = (now() - self.joined).as_micros() as u64;
+        let mut head = *head;
+        head.clock.set(head.clock.get().saturating_sub(since_joining));
         let (piece, end, oldest, boundaries, repair) = Default::default();
         let (first_heard, sorter) = (Some(head.position.get()), Sorter::new(0));
         self.streams.insert(
             id.incarnation,
             Stream {
                 id,
-                head: *head,
+                head,
                 first_heard,
                 sorter,
                 piece,
@@ -275,14 +276,14 @@ impl Reception {
 
     /// Returns whether any stream has moved.
     fn repair(&mut self, time: Instant) -> bool {
-        let Listening { streams, hopper, number, joined, is_repairing, .. } = &mut self.listening;
+        let Listening { streams, hopper, number, is_repairing, .. } = &mut self.listening;
         let mut has_moved = false;
         *is_repairing = false;
         for stream in streams.values_mut() {
             let before = (stream.sorter.arrived, stream.first_heard);
             if let Some((head, numbers)) = stream
                 .is_missing()
-                .then(|| stream.tend((hopper, *number, *joined), self.patience, time))
+                .then(|| stream.tend(hopper, *number, self.patience, time))
                 .flatten()
             {
                 // One that is not sent is as one that is lost.

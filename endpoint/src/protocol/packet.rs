@@ -21,7 +21,7 @@ pub(crate) mod kind {
     pub(crate) const CLOSED: u8 = 4;
     /// The receiver has as many as it can.
     pub(crate) const FULL: u8 = 5;
-    /// The sender's ring allows messages that the inbox does not.
+    /// A message is too large for the inbox.
     pub(crate) const OVERSIZED: u8 = 6;
 }
 
@@ -60,6 +60,10 @@ impl Note {
     pub(crate) fn new(kind: u8, to: u64, from: u64, incarnation: u64) -> Self {
         let (to, from, incarnation) = (to.into(), from.into(), incarnation.into());
         Self { magic: MAGIC, kind, to, from, incarnation, ..zerocopy::FromZeros::new_zeroed() }
+    }
+
+    pub(crate) fn is_hang_up(&self) -> bool {
+        !matches!(self.kind, kind::MESSAGES | kind::PIPE)
     }
 }
 

@@ -10,6 +10,7 @@ use super::talk::{Ending, Role, Talk};
 use super::{Station, Switchboard, TICK, key_of};
 use crate::Address;
 use crate::protocol::packet::{Note, Packet, kind};
+use crate::wire::GREETING_MAX;
 use crate::wire::pipe::{self, Pipe};
 
 impl Switchboard {
@@ -18,6 +19,12 @@ impl Switchboard {
         let (id, outcome) = match Packet::decode(packet) {
             Some(Packet::Frame { to, position, bytes }) => {
                 let Some(talk) = Self::find(&mut self.talks, to) else { return };
+                if let (Some(account), Some(budget)) = (talk.account(), &mut self.budget)
+                    && let Some(peer) = self.directory.successor(&account.peer)
+                {
+                    account.peer = peer;
+                    budget.hopper.end_run();
+                }
                 (to, talk.take_frame(position, bytes, self.budget.as_mut()))
             }
             Some(Packet::Note { note, .. }) => match Self::find(&mut self.talks, note.to.get()) {
@@ -64,7 +71,7 @@ impl Station {
                 .post
                 .address
                 .at_site(site)
-                .filter(|_| matches!(note.kind, kind::MESSAGES | kind::PIPE));
+                .filter(|_| !note.is_hang_up() && greeting.len() <= GREETING_MAX);
             let Some(address) = address else { continue };
             let Err(reason) = self.receive_stray(note, &address, greeting) else { continue };
             if self.voice.post.route_count() < 2 * self.config.peers_max + 64 {
@@ -113,11 +120,9 @@ impl Station {
             (kind::PIPE, _) if self.backlog.strong_count() > 0 && start == 0 => {
                 (Role::Knocking, pipe::TUNNEL_SIZE / 8)
             }
-            (kind::MESSAGES, Some(inbox)) if ring_size / 2 > inbox.hopper.span_max() => {
-                return Err(kind::OVERSIZED);
-            }
             (kind::MESSAGES, Some(_)) => {
                 let peer = self
+                    .board
                     .directory
                     .meet(address, note.incarnation.get(), self.config.peers_max)
                     .ok_or(kind::FULL)?;

@@ -5,7 +5,9 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::connectionless::Peer;
+use ringwire_ring::NoRecord;
+
+use crate::connectionless::{Cause, Peer};
 use crate::hopper::{Hopper, Piece};
 
 const SHARE_MIN: u64 = 4 << 10;
@@ -80,7 +82,7 @@ impl Budget {
         conversation: u64,
         account: &mut Account,
         bytes: &[u8],
-    ) -> Result<bool, ()> {
+    ) -> Result<bool, Cause> {
         let end = account.delivered + account.piece.len() + bytes.len() as u64;
         let excess = end.saturating_sub(account.credit);
         let fits = excess == 0
@@ -95,7 +97,12 @@ impl Budget {
             runs.push_back(Run { inbox_start, conversation, stream_start: account.delivered });
             account.peer.clone()
         };
-        self.hopper.pour(conversation, &mut account.piece, bytes, label).map_err(drop)?;
+        self.hopper.pour(conversation, &mut account.piece, bytes, label).map_err(|error| {
+            match error {
+                NoRecord::Incomplete(_) => Cause::Oversized,
+                _ => Cause::Corrupt,
+            }
+        })?;
         let delivered = end - account.piece.len();
         self.promised -= delivered - std::mem::replace(&mut account.delivered, delivered);
         while self
@@ -155,13 +162,19 @@ impl Budget {
         self.next_in_line().is_some() && self.promised > self.capacity() / 8
     }
 
-    /// Takes back credit, except that which finishes a record.
-    pub(super) fn reclaim(&mut self, account: &mut Account) {
-        self.set_credit(account, account.credit.min(account.piece_end()));
+    /// Takes back credit, except that which finishes a record and an active sender's share. Returns
+    /// whether there was any.
+    pub(super) fn reclaim(&mut self, account: &mut Account, is_active: bool) -> bool {
+        let kept = account.piece_end() + if is_active { self.share(account) } else { 0 };
+        let has_excess = account.credit > kept;
+        self.set_credit(account, account.credit.min(kept));
+        has_excess
     }
 
-    pub(super) fn close_account(&mut self, account: &mut Account) {
+    pub(super) fn close_account(&mut self, conversation: u64, account: &mut Account) {
         self.set_credit(account, account.delivered);
+        let queues = self.queues.iter_mut().zip(account.is_queued).filter(|(_, is_in)| *is_in);
+        queues.for_each(|(queue, _)| queue.retain(|&it| it != conversation));
     }
 
     /// Once the inbox has been dropped: where each conversation's first unread record is.

@@ -3,6 +3,7 @@
 //! A side with bytes outstanding keeps asking for the other's status, and sends again whatever an
 //! answer shows to have been lost. An idle conversation says nothing.
 
+use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use ringwire_ring::Consumer;
@@ -54,6 +55,8 @@ pub(super) struct Conversation {
     pub(super) retry: Retry,
     /// While it waits for the peer.
     pulse: Option<Pulse>,
+    /// The pulse's.
+    timeout: Option<Duration>,
     probe: Probe,
     /// Whether a packet has come or gone since its owner last cleared this.
     pub(super) is_active: bool,
@@ -91,6 +94,7 @@ impl Conversation {
             has_refused: false,
             retry: Retry::default(),
             pulse: None,
+            timeout: None,
             probe: Probe::default(),
             is_active: true,
         }
@@ -226,8 +230,10 @@ impl Conversation {
         timeout: Option<Duration>,
         now: Instant,
     ) -> bool {
-        if !is_waiting {
+        if std::mem::replace(&mut self.timeout, timeout) != timeout || !is_waiting {
             self.pulse = None;
+        }
+        if !is_waiting {
             return true;
         }
         let probing = Some(timeout.map_or(PROBING, |timeout| timeout.min(PROBING)));
@@ -256,5 +262,9 @@ pub(super) fn send_note(
     greeting: &[u8],
 ) -> crate::carrier::Sent {
     note.site_len = (route.return_site.len() as u16).into();
-    post.carrier.send(route, [note.as_bytes(), &[&route.return_site, greeting].concat()])
+    let rest = match greeting {
+        [] => Cow::Borrowed(&*route.return_site),
+        _ => [&route.return_site, greeting].concat().into(),
+    };
+    post.carrier.send(route, [note.as_bytes(), &rest])
 }

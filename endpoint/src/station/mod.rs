@@ -59,6 +59,7 @@ struct Switchboard {
     opened_by_peers: HashMap<(u64, u64), usize>,
     hot: Vec<usize>,
     budget: Option<Budget>,
+    directory: Arc<Directory>,
     /// Notes that need the carrier, kept until the poll is over.
     strays: Vec<Vec<u8>>,
     ended: Vec<(u64, Ending)>,
@@ -69,7 +70,6 @@ pub(crate) struct Station {
     board: Switchboard,
     config: EndpointConfig,
     pool: Pool,
-    directory: Arc<Directory>,
     pub(crate) backlog: Weak<Backlog>,
     tray: Tray<Self>,
     woken: Arc<Woken>,
@@ -126,12 +126,13 @@ impl Station {
                 opened_by_peers,
                 hot,
                 budget: hopper.map(Budget::new),
+                directory: directory.unwrap_or_default(),
                 strays,
                 ended,
             },
             config,
             pool,
-            directory: directory.unwrap_or_default(),
+
             backlog: Weak::new(),
             tray,
             woken: Arc::default(),
@@ -199,7 +200,7 @@ impl Station {
     }
 
     fn end(&mut self, id: u64, ending: Ending) {
-        let Switchboard { talks, hot, budget, opened_by_peers, .. } = &mut self.board;
+        let Switchboard { talks, hot, budget, opened_by_peers, directory, .. } = &mut self.board;
         let Some(talk) = Switchboard::find(talks, id) else { return };
         if let Some(reason) = ending.reason_to_tell() {
             talk.conversation.hang_up(reason, &mut self.voice);
@@ -211,7 +212,7 @@ impl Station {
         let talk = talks.remove(key_of(id));
         hot.retain(|&key| key != key_of(id));
         talk.origin.iter().for_each(|origin| _ = opened_by_peers.remove(origin));
-        talk.close(ending, budget.as_mut(), &self.directory);
+        talk.close(ending, budget.as_mut(), directory);
     }
 
     fn end_those_that_have(&mut self) -> bool {
@@ -240,26 +241,25 @@ impl Station {
     /// Leaves the conversations that have been idle to be woken.
     fn cool(&mut self) -> bool {
         let Switchboard { talks, hot, ended, .. } = &mut self.board;
-        let idle: Vec<_> =
-            hot.iter().copied().filter(|&key| !std::mem::take(&mut talks[key].is_busy)).collect();
-        idle.iter()
-            .fold(None, |armed, &key| talks[key].arm().or(armed))
-            .iter()
-            .for_each(Ring::barrier);
+        let idle = hot.iter().map(|&key| &talks[key]).filter(|talk| !talk.is_busy);
+        idle.fold(None, |armed, talk| talk.arm().or(armed)).iter().for_each(Ring::barrier);
         let time = now();
-        for key in idle {
+        hot.retain(|&key| {
             let talk = &mut talks[key];
-            let step = talk.step(&mut self.voice, time);
-            ended.extend(step.err().map(|ending| (talk.conversation.id, ending)));
-            talk.is_hot = step != Ok(false) || talk.conversation.is_held_up();
-        }
-        hot.retain(|&key| talks[key].is_hot);
+            if !std::mem::take(&mut talk.is_busy) {
+                let step = talk.step(&mut self.voice, time);
+                ended.extend(step.err().map(|ending| (talk.conversation.id, ending)));
+                talk.is_hot = step != Ok(false) || talk.conversation.is_held_up();
+            }
+            talk.is_hot
+        });
         self.next_cooling = time + COOLING;
         self.end_those_that_have()
     }
 
     fn tick(&mut self) {
-        let (time, Switchboard { talks, hot, budget, ended, .. }) = (now(), &mut self.board);
+        let (time, Switchboard { talks, hot, budget, ended, directory, .. }) =
+            (now(), &mut self.board);
         let (is_tight, is_hungry) = budget
             .as_ref()
             .map_or((false, false), |it| (it.is_tight(), it.next_in_line().is_some()));
@@ -267,12 +267,14 @@ impl Station {
         for (key, talk) in talks.iter_mut() {
             let was_active = std::mem::take(&mut talk.conversation.is_active);
             active += u64::from(was_active && matches!(talk.role, Role::Receiving(_)));
-            if was_active {
-                talk.quiet_since = time;
-            } else if let (true, Some(budget)) = (is_tight, &mut *budget) {
-                talk.give_back_credit(budget);
+            (talk.quiet_since, talk.quiet_ticks) = match was_active {
+                true => (time, 0),
+                false => (talk.quiet_since, talk.quiet_ticks.saturating_add(1)),
+            };
+            if let (true, Some(budget)) = (is_tight, &mut *budget) {
+                talk.give_back_credit(budget, was_active);
             }
-            let ending = talk.tick(time, &self.config, is_hungry, &self.directory).err();
+            let ending = talk.tick(time, &self.config, is_hungry, directory).err();
             ended.extend(ending.map(|ending| (talk.conversation.id, ending)));
             is_waiting |= talk.is_waiting();
             if (talk.is_waiting() || talk.conversation.is_held_up())
@@ -285,10 +287,10 @@ impl Station {
         self.end_those_that_have();
         if time >= self.next_sweep {
             self.next_sweep = time + SWEEPING.min(self.config.forget_after / 4);
-            self.directory.forget_unused();
+            self.board.directory.forget_unused();
             self.voice.post.sweep();
         }
-        let remembers = self.voice.post.route_count() > 0 || !self.directory.is_empty();
+        let remembers = self.voice.post.route_count() > 0 || !self.board.directory.is_empty();
         self.next_tick = match is_waiting || active > 0 {
             true => Some(time + TICK),
             false => remembers
@@ -344,9 +346,7 @@ impl Resident for Station {
             while let Some(order) = self.tray.next_order() {
                 order(self);
             }
-            std::mem::take(&mut *lock(&self.woken.0))
-                .into_iter()
-                .for_each(|key| self.board.heat(key));
+            lock(&self.woken.0).drain(..).for_each(|key| self.board.heat(key));
             if self.is_inbox_dropped() {
                 self.close_inbox(true);
             }

@@ -15,8 +15,11 @@ use crate::protocol::packet::{Note, kind};
 
 /// How long a peer that is only owed a last word, or has only knocked, may be silent.
 const PATIENCE: Duration = Duration::from_millis(500);
-/// How long a silent sender may keep the start of a record while others wait for room.
-const STALL: Duration = Duration::from_secs(2);
+/// For how many ticks a silent sender may keep the start of a record while others wait for room.
+/// Ticks, unlike time, stand still while this process does.
+const STALL_TICKS: u32 = 80;
+/// A sender is forgotten only after at least this many.
+const FORGETTING_TICKS: u32 = 6;
 
 pub(super) enum Role {
     Sending(Sending),
@@ -61,7 +64,11 @@ pub(super) enum Ending {
 
 impl Ending {
     pub(super) fn reason_to_tell(self) -> Option<u8> {
-        (!matches!(self, Self::HungUp(_))).then_some(kind::RESET)
+        match self {
+            Self::HungUp(_) => None,
+            Self::Failed(Cause::Oversized) => Some(kind::OVERSIZED),
+            _ => Some(kind::RESET),
+        }
     }
 }
 
@@ -75,6 +82,7 @@ pub(super) struct Talk {
     /// Whether it has worked since the last cooling.
     pub(super) is_busy: bool,
     pub(super) quiet_since: Instant,
+    pub(super) quiet_ticks: u32,
 }
 
 impl Talk {
@@ -87,6 +95,7 @@ impl Talk {
             is_hot: false,
             is_busy: true,
             quiet_since: now(),
+            quiet_ticks: 0,
         };
         talk.watch_rings();
         talk
@@ -117,7 +126,9 @@ impl Talk {
     }
 
     pub(super) fn is_with(&self, note: &Note) -> bool {
-        [0, note.from.get()].contains(&self.conversation.peer_id) || note.from == 0
+        // A refusal to open a conversation has no number for it.
+        [0, note.from.get()].contains(&self.conversation.peer_id)
+            || (note.from == 0 && note.is_hang_up())
     }
 
     #[inline]
@@ -127,7 +138,7 @@ impl Talk {
         bytes: &[u8],
         budget: Option<&mut Budget>,
     ) -> Result<(), Ending> {
-        let (conversation, mut is_valid) = (&mut self.conversation, true);
+        let (conversation, mut outcome) = (&mut self.conversation, Ok(()));
         let id = conversation.id;
         self.is_busy = true;
         match (&mut self.role, budget) {
@@ -135,7 +146,8 @@ impl Talk {
                 if conversation.view.receiver_gone.is_none() =>
             {
                 conversation.place(position, bytes, |bytes| {
-                    budget.take(id, account, bytes).inspect_err(|()| is_valid = false) == Ok(true)
+                    let taken = budget.take(id, account, bytes);
+                    taken.inspect_err(|&cause| outcome = Err(Ending::Failed(cause))) == Ok(true)
                 });
                 budget.consider(id, account);
             }
@@ -149,7 +161,7 @@ impl Talk {
             }),
             _ => {}
         }
-        if is_valid { Ok(()) } else { Err(Ending::Failed(Cause::Corrupt)) }
+        outcome
     }
 
     pub(super) fn take_note(
@@ -157,7 +169,12 @@ impl Talk {
         note: &Note,
         budget: Option<&mut Budget>,
     ) -> Result<(), Ending> {
-        if !matches!(note.kind, kind::MESSAGES | kind::PIPE) {
+        if let Role::Sending(Sending { peer, .. }) = &self.role
+            && !peer.is_or_becomes(note.incarnation.get())
+        {
+            peer.note_restart();
+            return Err(Ending::Failed(Cause::Restarted));
+        } else if note.is_hang_up() {
             return Err(Ending::HungUp(note.kind));
         }
         let conversation = &mut self.conversation;
@@ -174,9 +191,7 @@ impl Talk {
             budget.consider(id, account);
         }
         let Role::Sending(sending) = &mut self.role else { return Ok(()) };
-        if !sending.peer.is_or_becomes(note.incarnation.get()) {
-            return Err(Ending::Failed(Cause::Restarted));
-        } else if let Some(read) = heard.receiver_gone {
+        if let Some(read) = heard.receiver_gone {
             sending.delivered = read;
             return Err(Ending::Failed(Cause::Closed));
         } else if heard.released > sending.delivered {
@@ -286,8 +301,10 @@ impl Talk {
                 }
             }
             Role::Receiving(account)
-                if quiet >= config.forget_after
-                    || (quiet >= STALL && others_wait && account.piece.len() > 0) =>
+                if (quiet >= config.forget_after && self.quiet_ticks >= FORGETTING_TICKS)
+                    || (self.quiet_ticks >= STALL_TICKS
+                        && others_wait
+                        && account.piece.len() > 0) =>
             {
                 Err(Ending::Finished)
             }
@@ -295,9 +312,11 @@ impl Talk {
         }
     }
 
-    pub(super) fn give_back_credit(&mut self, budget: &mut Budget) {
+    pub(super) fn give_back_credit(&mut self, budget: &mut Budget, is_active: bool) {
         let Some(account) = self.account() else { return };
-        budget.reclaim(account);
+        if !budget.reclaim(account, is_active) {
+            return;
+        }
         self.conversation.view.credit = account.credit;
         if self.conversation.sorter.forget_early() {
             self.conversation.refuse();
@@ -367,7 +386,9 @@ impl Talk {
                     if is_known { delivered } else { self.conversation.streams.furthest() },
                 );
             }
-            (Role::Receiving(mut account), Some(budget)) => budget.close_account(&mut account),
+            (Role::Receiving(mut account), Some(budget)) => {
+                budget.close_account(self.conversation.id, &mut account)
+            }
             (Role::Pipe(mut inbound), _) => inbound.finish(Err(Fault::PeerLost)),
             _ => {}
         }

@@ -109,7 +109,7 @@ pub(crate) struct Description {
 }
 
 /// As much as tcp's connection requests carry, so that programs move between wires.
-const GREETING_MAX: usize = 256;
+pub(crate) const GREETING_MAX: usize = 256;
 
 impl Description {
     pub(crate) fn without_fabric(name: &str) -> Self {

@@ -10,7 +10,7 @@ use crate::carrier::{Berth, Post, source_towards};
 use crate::connectionless::EndpointConfig;
 use crate::station::Station;
 use crate::worker::{Orders, block_on};
-use crate::{Address, Config, Error, Hints, WorkerHandle, lock_std as lock};
+use crate::{Address, Capabilities, Config, Error, Hints, WorkerHandle, lock_std as lock};
 
 struct Terminal {
     station: Orders<Station>,
@@ -49,7 +49,18 @@ impl Terminal {
     }
 }
 
+fn refuse_capabilities(address: &Address, hints: &Hints) -> Result<(), Error> {
+    match hints.capabilities - Capabilities::MESSAGES {
+        excess if excess.is_empty() && hints.mode.is_none() => Ok(()),
+        excess => Err(Error::Setting(format!(
+            "a channel to {address} has no libfabric endpoint of its own, so takes no mode and \
+             lacks {excess:?}; leave those hints unset, or use tcp:// or verbs://"
+        ))),
+    }
+}
+
 pub(super) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Error> {
+    refuse_capabilities(address, hints)?;
     let unreachable = || Error::Unreachable { address: address.clone(), cause: "no route".into() };
     let own = match address.socket_addr() {
         Some(peer) => address.at(source_towards(peer, 0).ok_or_else(unreachable)?),
@@ -89,6 +100,7 @@ pub(super) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Err
 }
 
 pub(super) fn listen(address: &Address, hints: &Hints) -> Result<Listening, Error> {
+    refuse_capabilities(address, hints)?;
     let backlog = Backlog::new()?;
     let opened = Terminal::open(address.clone(), hints, Arc::downgrade(&backlog));
     backlog.listen(block_on(Wait::timeout(Config::default().connect_timeout), opened)?.landing())
