@@ -166,8 +166,10 @@ pub fn measure(
     length: Length,
     mut round: impl FnMut(u64) -> Result<Measurement>,
 ) -> Result<Measurement> {
-    let mut warm_up = round(4)?;
-    while warm_up.elapsed < WARM_UP {
+    let (mut warm_up, mut before) = (round(4)?, Duration::ZERO);
+    // A round far longer than the one before has met a stall, such as a pool's first slab.
+    while warm_up.elapsed < WARM_UP || before < WARM_UP / 8 {
+        before = warm_up.elapsed;
         warm_up = round(2 * warm_up.count)?;
     }
     round(match length {
