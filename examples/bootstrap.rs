@@ -65,7 +65,7 @@ fn member(root: &str) -> Result<()> {
             return Ok(Some(text));
         }
         ensure!(text == format!("{} to {own}", sender.address()), "{own} got {text:?}");
-        ensure!(heard.insert(sender), "{text:?} came twice");
+        ensure!(heard.insert(sender.address().to_string()), "{text:?} came twice");
         Ok(None)
     };
     let (mut from_root, mut from_members) = (Vec::new(), 0);
@@ -86,7 +86,7 @@ fn member(root: &str) -> Result<()> {
     endpoint.flush(patience())?;
     root.send(b"done")?;
     ensure!(hear(&mut inbox)?.as_deref() == Some("goodbye"), "one message too many");
-    ensure!(others == heard.iter().map(|it| it.address().as_ref()).collect(), "a stranger spoke");
+    ensure!(others == heard.iter().map(String::as_str).collect(), "a stranger spoke");
     Ok(())
 }
 
