@@ -195,6 +195,36 @@ fn bench_prints_one_json_line() {
 }
 
 #[test]
+fn bench_floods_and_pings_a_connectionless_endpoint() {
+    for (link, url) in links("rdm") {
+        let run = |arguments: &str| {
+            json(&ringwire(&format!("bench {arguments} --json")).output().unwrap())
+        };
+        let flood = run(&format!("rdm --link {link} --senders 3 --count 20000"));
+        assert_eq!((&flood["count"], &flood["senders"]), (&20000.into(), &3.into()));
+        assert!(["msgs_per_sec", "gb_per_sec"].iter().all(|key| flood[key].as_f64() > Some(0.0)));
+        let (_serve, url) = Running::listening(&format!("serve {url}"));
+        for more in ["--size 300k", "--producers 2 --mode worker", "--mode async"] {
+            assert_eq!(run(&format!("rdm --connect {url} --count 50 {more}"))["count"], 50);
+        }
+        let latency = run(&format!("rdm-latency --connect {url} --count 100"));
+        assert!(["one_way_ns", "p50_ns"].iter().all(|key| latency[key].as_f64() > Some(0.0)));
+    }
+}
+
+#[test]
+fn bench_accounts_for_every_multicast_message() {
+    // The guest runs in a chroot, where no user namespace can be made.
+    if std::env::var_os("SOFTROCE_ADDR").is_some() {
+        return;
+    }
+    let line = json(&ringwire("bench multicast --count 20000 --json").output().unwrap());
+    let [delivered, gap_bytes] = ["count", "gap_bytes"].map(|key| line[key].as_u64().unwrap());
+    assert_eq!(delivered + gap_bytes / (8 + 64), 20000);
+    assert!(line["link"] == "udp" && line["msgs_per_sec"].as_f64() > Some(0.0));
+}
+
+#[test]
 fn the_table_has_every_link() {
     let table = ringwire("bench --size 64 --count 100").output().unwrap();
     assert!(table.status.success(), "{}", text(&table.stderr));
@@ -209,6 +239,25 @@ fn info_lists_what_there_is() {
     let (link, _) = links("").pop().unwrap();
     assert!(info["providers"].as_array().unwrap().iter().any(|provider| provider["name"] == link));
     assert!(info["libfabric"].is_string() && info["hugepages"]["ring_backing"].is_string());
+}
+
+#[test]
+fn info_says_what_each_provider_offers() {
+    let info = json(&ringwire("info --json").output().unwrap());
+    let find = |list: &Value, key: &str, name: &str| {
+        list.as_array().unwrap().iter().find(|it| it[key] == name).expect(name).clone()
+    };
+    let offer =
+        |name, kind| find(&find(&info["providers"], "name", name)["endpoints"], "type", kind);
+    let (udp, tcp) = (offer("udp", "datagram"), offer("tcp", "connected"));
+    assert!(udp["multicast"] == true && udp["one_sided"] == false);
+    assert!(udp["message_size_max"].as_u64().unwrap() < 64 << 10);
+    assert!(["shared_receive", "one_sided", "wait_descriptor"].iter().all(|key| tcp[key] == true));
+    assert!(tcp["multicast"] == false && tcp["ordering"][0] == "SAS" && info["direct"] == false);
+    let shown = ringwire("info").output().unwrap().stdout;
+    for words in ["not a direct build", "connectionless", "multicast", "shared receive"] {
+        assert!(text(&shown).contains(words), "{}", text(&shown));
+    }
 }
 
 #[test]
@@ -237,6 +286,9 @@ fn bad_arguments_name_the_cause() {
         ("bench rate --size lots", "4k"),
         ("bench rate --count 0", "at least 1"),
         ("bench rate --size 1G", "limit"),
+        ("bench rate --senders 2", "rdm test"),
+        ("bench multicast --group 7000", "udp://"),
+        ("bench multicast --link tcp --host 127.0.0.1", "--group"),
     ] {
         let output = ringwire(arguments).output().unwrap();
         assert!(
