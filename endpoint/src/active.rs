@@ -11,7 +11,8 @@ use ringwire_ring::Wait;
 
 use crate::bulk::Desk;
 use crate::plan::Plan;
-use crate::protocol::{Greeting, Verdict};
+use crate::protocol::key::{self, Pass};
+use crate::protocol::{Dialect, Greeting, Verdict};
 use crate::wire::{self, Answer, Description, Opener, Refusal, Rings};
 use crate::worker::{Admission, Link, LinkId, Receipts, Terms, block_on};
 use crate::{Address, Capabilities, Channel, Config, Error, Hints, Mode, Request, WorkerHandle};
@@ -48,7 +49,7 @@ enum Role {
         hints: Hints,
         others: Vec<Address>,
     },
-    Accepting(Greeting),
+    Accepting(Greeting, Option<Pass>),
 }
 
 /// A link on a worker, released when this is dropped.
@@ -129,7 +130,7 @@ impl ActiveEndpoint {
         Ok(Self {
             link: OpenLink::open(&worker, Box::new(|site| knock.open(site))).await?,
             config: request.config.clone(),
-            role: Role::Accepting(request.greeting),
+            role: Role::Accepting(request.greeting, request.pass.clone()),
             peer: request.peer_address().clone(),
             local: None,
             peer_data: request.private_data().to_vec(),
@@ -175,31 +176,82 @@ impl ActiveEndpoint {
 
     /// Connects, up to the listener's answer.
     pub(crate) async fn knock(&mut self, private_data: &[u8]) -> Result<(Answer, Greeting), Error> {
-        let answer = loop {
-            let greeting = self.greeting(private_data)?;
-            let Role::Dialing { hints, others } = &mut self.role else {
-                return Err(Error::Setting(
-                    "this endpoint came from a request; call `accept`".into(),
-                ));
-            };
-            let error = match self.link.start(greeting, Vec::new()).await {
-                Ok(Ok(answer)) => break answer,
-                Ok(Err(refusal)) => explain(refusal, &self.peer, self.link.description.mode),
+        loop {
+            let error = match self.knock_once(private_data).await {
+                Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
             tracing::debug!(peer = %self.peer, "connection failed: {error}");
-            if others.is_empty() || !matches!(error, Error::Unreachable { .. }) {
-                return Err(error);
+            match &mut self.role {
+                Role::Dialing { hints, others }
+                    if !others.is_empty() && matches!(error, Error::Unreachable { .. }) =>
+                {
+                    (self.peer, self.link) = dial_next(others, hints).await.map_err(|_| error)?;
+                }
+                _ => return Err(error),
             }
-            (self.peer, self.link) = dial_next(others, hints).await.map_err(|_| error)?;
+        }
+    }
+
+    async fn knock_once(&mut self, private_data: &[u8]) -> Result<(Answer, Greeting), Error> {
+        let mut request = self.greeting(private_data)?;
+        let pass = match &self.role {
+            Role::Dialing { hints, .. } => self.prove_key(hints, &mut request).await?,
+            Role::Accepting(..) => {
+                return Err(Error::Setting(
+                    "this endpoint came from a request; call `accept`".into(),
+                ));
+            }
         };
-        let (theirs, data) = Greeting::decode(&answer.greeting, self.mode())?;
-        self.peer_data = data.to_vec();
+        let outcome = self.link.start(request, Vec::new()).await?;
+        let (theirs, data) = self.read_answer(&outcome, pass.as_ref())?;
+        let answer = outcome.map_err(|_| Error::Rejected(data.clone()))?;
+        self.peer_data = data;
         Ok((answer, theirs))
     }
 
+    /// If there is a key, gets a challenge over a connection of its own, and answers it in `request`.
+    async fn prove_key(&self, hints: &Hints, request: &mut Vec<u8>) -> Result<Option<Pass>, Error> {
+        let Some(key) = &hints.key else { return Ok(None) };
+        let (nonce, (_, link)) =
+            (key::nonce(), dial_next(&mut vec![self.peer.clone()], hints).await?);
+        let question = Greeting::new(Verdict::Challenge, self.dialect(), &self.config)
+            .encode(&nonce, usize::MAX)?;
+        let (_, challenge) = self.read_answer(&link.start(question, Vec::new()).await?, None)?;
+        key.prove(&nonce, &challenge, request).map(Some).ok_or(Error::WrongKey)
+    }
+
+    /// The greeting and the private data of an acceptance or a rejection.
+    fn read_answer(
+        &self,
+        outcome: &Result<Answer, Refusal>,
+        pass: Option<&Pass>,
+    ) -> Result<(Greeting, Vec<u8>), Error> {
+        let bytes = match outcome {
+            Err(Refusal { greeting, cause }) if greeting.is_empty() => {
+                return Err(Error::Unreachable {
+                    address: self.peer.clone(),
+                    cause: cause.clone(),
+                });
+            }
+            Ok(Answer { greeting, .. }) | Err(Refusal { greeting, .. }) => greeting,
+        };
+        Greeting::decode(bytes, self.dialect())?;
+        let bytes =
+            pass.map_or(Some(&bytes[..]), |pass| pass.check(bytes)).ok_or(Error::WrongKey)?;
+        Greeting::decode(bytes, self.dialect()).map(|(greeting, data)| (greeting, data.to_vec()))
+    }
+
+    fn dialect(&self) -> Dialect {
+        let has_key = match &self.role {
+            Role::Dialing { hints, .. } => hints.key.is_some(),
+            Role::Accepting(_, pass) => pass.is_some(),
+        };
+        Dialect { mode: self.mode(), has_key }
+    }
+
     async fn welcome(mut self, private_data: &[u8]) -> Result<Channel, Error> {
-        let Role::Accepting(theirs) = self.role else {
+        let Role::Accepting(theirs, _) = self.role else {
             return Err(Error::Setting(
                 "this endpoint was made for an address; call `connect`".into(),
             ));
@@ -218,7 +270,11 @@ impl ActiveEndpoint {
         files: Vec<OwnedFd>,
         theirs: &Greeting,
     ) -> Result<(Arc<Receipts>, Arc<Desk>), Error> {
-        match self.link.start(self.greeting(private_data)?, files).await? {
+        let mut greeting = self.greeting(private_data)?;
+        if let Role::Accepting(_, Some(pass)) = &self.role {
+            pass.countersign(&mut greeting);
+        }
+        match self.link.start(greeting, files).await? {
             Ok(answer) => self.establish(rings, answer, theirs, false).await,
             Err(Refusal { cause, .. }) => {
                 Err(Error::Unreachable { address: self.peer.clone(), cause })
@@ -228,7 +284,7 @@ impl ActiveEndpoint {
 
     fn greeting(&self, private_data: &[u8]) -> Result<Vec<u8>, Error> {
         self.config.validate()?;
-        Greeting::new(Verdict::Welcome, self.mode(), &self.config)
+        Greeting::new(Verdict::Welcome, self.dialect(), &self.config)
             .encode(private_data, self.private_data_max())
     }
 
@@ -285,9 +341,10 @@ impl ActiveEndpoint {
         &self.peer_data
     }
 
-    /// The most private data that this wire carries: 47 bytes on verbs, 248 on the others.
+    /// The most private data that this wire carries: 47 bytes on verbs and 248 on the others, less
+    /// 11 with a key.
     pub fn private_data_max(&self) -> usize {
-        self.link.description.greeting_max.saturating_sub(Greeting::SIZE)
+        self.dialect().private_data_max(self.link.description.greeting_max)
     }
 
     /// The libfabric provider, or else `local` or `memory`.
@@ -371,13 +428,5 @@ async fn dial_next(
         if opened.is_ok() || addresses.is_empty() {
             return opened.map(|link| (address, link));
         }
-    }
-}
-
-fn explain(Refusal { greeting, cause }: Refusal, peer: &Address, mode: Option<Mode>) -> Error {
-    match Greeting::decode(&greeting, mode) {
-        _ if greeting.is_empty() => Error::Unreachable { address: peer.clone(), cause },
-        Ok((_, private_data)) => Error::Rejected(private_data.to_vec()),
-        Err(error) => error,
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringwire_mr::{Mirror, Pages, Pool};
 use ringwire_sys as sys;
 
-use crate::{Error, WorkerHandle};
+use crate::{Address, Error, Key, WorkerHandle};
 
 /// How bytes cross a libfabric connection. Both ends must use the same mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,36 @@ pub struct Hints {
     pub mode: Option<Mode>,
     /// Capabilities to ask for beyond those that the mode needs.
     pub capabilities: Capabilities,
+    /// What each side must prove to the other before anything else happens. Datagrams and multicast
+    /// take none.
+    pub key: Option<Key>,
+    /// States that every host which can reach this one may connect. Listening beyond loopback needs
+    /// this or a `key`.
+    pub trusts_network: bool,
+}
+
+impl Hints {
+    /// Fails if strangers could get in at `address`, which is resolved.
+    pub(crate) fn check_exposure(&self, address: &Address) -> Result<(), Error> {
+        let is_private = address
+            .socket_addr()
+            .map_or(address.raw_name().is_none(), |it| it.ip().to_canonical().is_loopback());
+        if is_private || self.trusts_network || self.key.is_some() {
+            Ok(())
+        } else {
+            Err(Error::Exposed(address.clone()))
+        }
+    }
+
+    /// For what has no handshake in which to prove one.
+    pub(crate) fn refuse_key(&self, feature: &str) -> Result<(), Error> {
+        let refusal = || {
+            Error::Setting(format!(
+                "{feature} cannot prove a key; leave it unset, and beyond loopback set `trusts_network`"
+            ))
+        };
+        self.key.as_ref().map_or(Ok(()), |_| Err(refusal()))
+    }
 }
 
 /// A channel's settings. They can change until its connection is completed.

@@ -43,6 +43,14 @@ pub enum Error {
     /// The listener said no.
     #[error("the listener rejected the connection, saying {:?}", String::from_utf8_lossy(.0))]
     Rejected(Vec<u8>),
+    /// The two sides do not have the same [`Key`](crate::Key).
+    #[error("the peer did not prove this side's key; give both sides the same")]
+    WrongKey,
+    /// Other hosts could reach the address, and nothing says which of them may.
+    #[error(
+        "other hosts can reach {0}; set a `key` in the hints, or `trusts_network` if all of them may connect"
+    )]
+    Exposed(Address),
     /// The peer is not ringwire, or differs in version or mode.
     #[error("the peer is incompatible: {0}")]
     Incompatible(String),

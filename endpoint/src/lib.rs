@@ -26,6 +26,7 @@ mod receiver;
 mod rpc;
 mod sender;
 mod shared_sender;
+pub mod sim;
 mod station;
 mod stats;
 mod streams;
@@ -46,6 +47,7 @@ pub use fabric::{
     EndpointType, Offer, Provider, libfabric_is_direct, libfabric_version, providers,
 };
 pub use listener::{Listener, Request};
+pub use protocol::Key;
 pub use receiver::{ByteReader, Received, Receiver, RecvIntoError};
 use ringwire_sync::lock;
 pub use rpc::{Call, Payload, Responder, Rpc, RpcError};

@@ -9,7 +9,10 @@ use std::task::{Context, Poll, Waker, ready};
 
 use ringwire_sync::{Mutex, Wait, Wakers, is_spinning, lock};
 
-use crate::protocol::{Greeting, Verdict};
+use zerocopy::IntoBytes;
+
+use crate::protocol::key::{Gate, Pass, Proof};
+use crate::protocol::{Dialect, Greeting, Verdict};
 use crate::wire::{self, Incoming, Knock, Listening};
 use crate::worker::{Watch, block_on};
 use crate::{
@@ -29,6 +32,7 @@ use crate::{
 /// ```
 pub struct Listener {
     listening: Listening,
+    gate: Option<Mutex<Gate>>,
     config: Config,
     worker: WorkerHandle,
     watch: Watch,
@@ -53,6 +57,7 @@ impl Listener {
         let watch = worker.watch(waiters.clone().into());
         Ok(Self {
             listening,
+            gate: hints.key.clone().map(Gate::new).map(Mutex::new),
             config: Config::default(),
             worker,
             watch,
@@ -84,8 +89,8 @@ impl Listener {
     }
 
     /// Waits for a request, to accept or reject. If none comes in time, the error is
-    /// [`Error::TimedOut`]. Clients that are not ringwire, or differ in version or mode, are turned
-    /// away here, and told why.
+    /// [`Error::TimedOut`]. Clients that are not ringwire, or differ in version, mode or key, are
+    /// turned away here, and told why.
     pub fn next_request(&self, wait: Wait) -> Result<Request, Error> {
         block_on(wait, self.next_request_async())
     }
@@ -102,24 +107,47 @@ impl Listener {
         self.listening.descriptor.as_fd()
     }
 
+    fn dialect(&self) -> Dialect {
+        Dialect { mode: self.listening.mode, has_key: self.gate.is_some() }
+    }
+
+    /// Reads a request, or returns what to turn it away with.
+    fn screen<'a>(&self, bytes: &'a [u8]) -> Result<Screened<'a>, (Verdict, Vec<u8>)> {
+        let (greeting, data) = Greeting::decode(bytes, self.dialect())
+            .map_err(|_| (Verdict::Incompatible, Vec::new()))?;
+        let Some(mut gate) = self.gate.as_ref().map(lock) else {
+            return Ok((greeting, data, None));
+        };
+        if let (Verdict::Challenge, Ok(nonce)) = (greeting.verdict, data.try_into()) {
+            return Err((Verdict::Challenge, gate.challenge(nonce).as_bytes().into()));
+        }
+        let admitted = data.len().checked_sub(size_of::<Proof>()).zip(gate.admit(bytes));
+        admitted
+            .map(|(len, pass)| (greeting, &data[..len], Some(pass)))
+            .ok_or((Verdict::Denied, Vec::new()))
+    }
+
     pub(crate) fn poll_request(&self, waker: &Waker) -> Poll<Result<Request, Error>> {
-        let Listening { passive, descriptor, mode, greeting_max, .. } = &self.listening;
+        let Listening { passive, descriptor, .. } = &self.listening;
         while let Some(Incoming { greeting, peer, knock }) = passive.poll()? {
-            let Ok((theirs, private_data)) = Greeting::decode(&greeting, *mode) else {
-                tracing::debug!(%peer, "turned away an incompatible client");
-                knock.reject(
-                    &Greeting::new(Verdict::Incompatible, *mode, &self.config).encode(&[], 0)?,
-                );
-                continue;
+            let (greeting, private_data, pass) = match self.screen(&greeting) {
+                Ok(screened) => screened,
+                Err((verdict, data)) => {
+                    tracing::debug!(%peer, ?verdict, "turned a client away");
+                    let greeting = Greeting::new(verdict, self.dialect(), &self.config);
+                    knock.reject(&greeting.encode(&data, usize::MAX)?);
+                    continue;
+                }
             };
             return Poll::Ready(Ok(Request {
                 knock: Some(knock),
-                greeting: theirs,
+                greeting,
                 config: self.config.clone(),
                 worker: self.worker.clone(),
                 peer,
                 private_data: private_data.to_vec(),
-                private_data_max: greeting_max.saturating_sub(Greeting::SIZE),
+                private_data_max: self.dialect().private_data_max(self.listening.greeting_max),
+                pass,
             }));
         }
         if is_spinning(waker) {
@@ -138,6 +166,7 @@ impl Drop for Listener {
     }
 }
 
+type Screened<'a> = (Greeting, &'a [u8], Option<Pass>);
 type Handshake = Pin<Box<dyn Future<Output = Result<Channel, Error>> + Send>>;
 
 struct Accepting<'a> {
@@ -197,6 +226,7 @@ pub struct Request {
     peer: Address,
     private_data: Vec<u8>,
     private_data_max: usize,
+    pub(crate) pass: Option<Pass>,
 }
 
 impl Request {
@@ -230,8 +260,9 @@ impl Request {
     }
 
     fn refuse(&mut self, private_data: &[u8]) -> Result<(), Error> {
-        let greeting = Greeting::new(Verdict::Rejected, self.greeting.mode, &self.config);
-        let greeting = greeting.encode(private_data, self.private_data_max)?;
+        let greeting = Greeting::new(Verdict::Rejected, self.greeting.dialect, &self.config);
+        let mut greeting = greeting.encode(private_data, self.private_data_max)?;
+        self.pass.iter().for_each(|pass| pass.countersign(&mut greeting));
         self.knock.take().into_iter().for_each(|knock| knock.reject(&greeting));
         Ok(())
     }

@@ -54,7 +54,7 @@ impl Backoff {
     /// Lets a moment pass, or returns `false` if the caller had better sleep.
     #[inline]
     pub fn snooze(&mut self) -> bool {
-        if cfg!(ringwire_loom) {
+        if cfg!(ringwire_loom) || crate::is_simulated() {
             return false;
         }
         self.spins = self.spins.wrapping_add(1);

@@ -22,6 +22,13 @@ pub fn model_has_failed() -> bool {
     cfg!(ringwire_loom) && std::thread::panicking()
 }
 
+/// A time that is the same for the whole process, and at which every simulation starts.
+pub fn origin() -> std::time::Instant {
+    static ORIGIN: std::sync::LazyLock<std::time::Instant> =
+        std::sync::LazyLock::new(std::time::Instant::now);
+    *ORIGIN
+}
+
 /// Locks a mutex whose data stays valid even if a holder panicked.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
@@ -29,13 +36,14 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[cfg(not(ringwire_loom))]
 mod real {
+    use std::cell::Cell;
     use std::sync::OnceLock;
     pub use std::sync::atomic::{
         AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
     };
     pub use std::sync::{Mutex, MutexGuard};
     pub use std::thread;
-    use std::time::Duration;
+    use std::time::{Duration, Instant};
 
     use rustix::thread::{MembarrierCommand, futex, membarrier};
 
@@ -84,10 +92,28 @@ mod real {
         }
     }
 
-    /// The time.
+    std::thread_local! {
+        static SIMULATED: Cell<Option<Instant>> = const { Cell::new(None) };
+    }
+
+    /// The time. A simulated clock moves a little with each look, so that no loop can stop it.
     #[inline]
-    pub fn now() -> std::time::Instant {
-        std::time::Instant::now()
+    pub fn now() -> Instant {
+        let simulated = SIMULATED.get();
+        simulated
+            .inspect(|&time| SIMULATED.set(Some(time + Duration::from_nanos(100))))
+            .unwrap_or_else(Instant::now)
+    }
+
+    /// Gives this thread a clock of its own, moves that, or takes it away.
+    pub fn set_simulated_time(time: Option<Instant>) {
+        SIMULATED.set(time);
+    }
+
+    /// Whether this thread has a clock of its own.
+    #[inline]
+    pub fn is_simulated() -> bool {
+        SIMULATED.get().is_some()
     }
 
     /// Sleeps until the thread is unparked, or spuriously.
@@ -148,9 +174,13 @@ mod modelled {
 
     /// A model must take the same steps on every run, so its clock stands still.
     pub fn now() -> std::time::Instant {
-        static FROZEN: std::sync::LazyLock<std::time::Instant> =
-            std::sync::LazyLock::new(std::time::Instant::now);
-        *FROZEN
+        super::origin()
+    }
+
+    pub fn set_simulated_time(_: Option<std::time::Instant>) {}
+
+    pub fn is_simulated() -> bool {
+        false
     }
 
     pub fn park(timeout: Option<Duration>) {

@@ -23,7 +23,7 @@ pub enum Wait {
 impl Wait {
     /// Up to `timeout` from now.
     pub fn timeout(timeout: Duration) -> Self {
-        Instant::now().checked_add(timeout).map_or(Self::Forever, Self::Until)
+        crate::now().checked_add(timeout).map_or(Self::Forever, Self::Until)
     }
 
     /// The time that is left, `None` if that is unbounded, or why there is none.
@@ -31,7 +31,7 @@ impl Wait {
         match self {
             Self::Never => Err(Interrupted::WouldBlock),
             Self::Until(deadline) => {
-                let left = deadline.checked_duration_since(Instant::now());
+                let left = deadline.checked_duration_since(crate::now());
                 left.map(Some).ok_or(Interrupted::TimedOut)
             }
             Self::Forever => Ok(None),

@@ -1,7 +1,7 @@
 //! Carriers: the ways in which packets get to any of many peers. They may lose, repeat and reorder.
 
 mod shm;
-mod sim;
+pub(crate) mod sim;
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -37,6 +37,11 @@ pub(crate) trait Carrier {
 
     /// Whether nothing is waiting. If so, whatever comes will wake its resident.
     fn may_sleep(&mut self) -> bool;
+
+    /// When it must be polled, even if nothing wakes its resident.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
 
     /// If not, it must be polled even while the worker sleeps.
     fn has_descriptor(&self) -> bool {
@@ -243,7 +248,7 @@ impl Post {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.next_nap_end
+        self.next_nap_end.or_else(|| self.carrier.deadline())
     }
 }
 

@@ -1,6 +1,6 @@
 //! The peers that an endpoint knows, which its users and its station share.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Mutex, OnceLock, Weak};
 
 use super::endpoint::Home;
@@ -14,7 +14,7 @@ const FAILURES_MAX: usize = 4096;
 pub(crate) struct Directory {
     pub(super) home: OnceLock<Weak<Home>>,
     /// The latest peer at each address, by its site.
-    peers: Mutex<HashMap<String, Peer>>,
+    peers: Mutex<BTreeMap<String, Peer>>,
     failures: Mutex<VecDeque<Undelivered>>,
 }
 

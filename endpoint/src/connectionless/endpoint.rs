@@ -44,6 +44,7 @@ impl Endpoint {
     pub fn bind(address: impl AsRef<str>, config: &EndpointConfig) -> Result<(Self, Inbox), Error> {
         config.validate()?;
         let berth = Berth::new(address.as_ref(), &config.hints, config.pool.as_ref())?;
+        config.hints.check_exposure(&berth.address)?;
         let (pool, directory) = (berth.pool.clone(), Arc::<Directory>::default());
         let worker =
             crate::WorkerHandle::or_default(config.hints.worker.as_ref())?.admit().0.clone();
@@ -54,7 +55,7 @@ impl Endpoint {
         )?;
         // The station must not keep its own worker running.
         let (own_config, inbox) = (
-            EndpointConfig { hints: Default::default(), ..config.clone() },
+            EndpointConfig { hints: berth.hints.clone(), ..config.clone() },
             (hopper, directory.clone()),
         );
         let settled = Orders::settle(Some(&worker), move |site, tray| {

@@ -97,6 +97,9 @@ pub enum Cause {
     /// A message was larger than an eighth of its inbox.
     #[error("has too small an inbox for a message (make its `inbox_size` eight times that)")]
     Oversized,
+    /// The two do not have the same [`Key`](crate::Key).
+    #[error("does not have this endpoint's key (give both the same)")]
+    WrongKey,
     /// It broke the protocol.
     #[error("sent something impossible (check that it runs ringwire)")]
     Corrupt,

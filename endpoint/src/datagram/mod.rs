@@ -69,6 +69,8 @@ impl Endpoint {
     /// There the [`address`](Self::address) is the device's own kind, which peers must be told.
     pub fn bind(address: impl AsRef<str>, hints: &Hints) -> Result<(Self, Inbox), Error> {
         let berth = Berth::new(address.as_ref(), hints, None)?;
+        hints.refuse_key("a datagram")?;
+        hints.check_exposure(&berth.address)?;
         let (hopper, chute) = hopper(RING_SIZE, &berth.pool, Placement::default())?;
         let (producer, consumer) =
             Ring::private(berth.pool.mirror(RING_SIZE, Placement::default())?.0)?;

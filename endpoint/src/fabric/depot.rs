@@ -38,7 +38,8 @@ pub(super) struct Depot {
     sends: slab::Slab<(Buffer, Route)>,
     pool: Pool,
     pub(super) packet_max: usize,
-    /// The provider's bytes at the start of every buffer.
+    /// The provider's bytes at the start of every send, and of every landing buffer.
+    send_prefix: usize,
     prefix: usize,
     inject_max: usize,
     /// udp takes one datagram from its socket for each read of the queue.
@@ -59,7 +60,8 @@ impl Depot {
         watch: Watch,
     ) -> Result<Self, Error> {
         let (attr, provider) = (info.endpoint_attr(), info.provider());
-        let (prefix, is_datagram) = (info.prefix_size(), attr.type_ == sys::FI_EP_DGRAM);
+        let ([send_prefix, prefix], is_datagram) =
+            (info.prefix_sizes(), attr.type_ == sys::FI_EP_DGRAM);
         // Above these, shm and rxm let the peer reach into the sender's memory.
         let eager_max = match () {
             () if provider == "shm" => 4 << 10,
@@ -78,8 +80,9 @@ impl Depot {
             sends: slab::Slab::new(),
             pool,
             packet_max,
+            send_prefix,
             prefix,
-            inject_max: if prefix == 0 { info.inject_size().min(INJECT_MAX) } else { 0 },
+            inject_max: if send_prefix == 0 { info.inject_size().min(INJECT_MAX) } else { 0 },
             reads: if is_datagram { READ_MAX } else { 1 },
             watch,
         };
@@ -137,10 +140,10 @@ impl Depot {
         if self.sends.len() >= if route.load.get() == 0 { SENDS } else { SENDS / 2 } {
             return Sent::Full;
         }
-        let Ok((mut buffer, descriptor)) = self.take(self.prefix + len) else {
+        let Ok((mut buffer, descriptor)) = self.take(self.send_prefix + len) else {
             return Sent::Refused;
         };
-        buffer.resize(self.prefix, 0);
+        buffer.resize(self.send_prefix, 0);
         [head, body].into_iter().for_each(|part| buffer.extend_from_slice(part));
         let context = self.contexts[self.landings.len() + self.sends.vacant_key()].get().cast();
         // SAFETY: the caller's promise. The buffer is kept until its completion.

@@ -31,6 +31,23 @@ impl Info {
 
     /// Finds a connected endpoint that listens on, or else connects to, a numeric `address`.
     pub(crate) fn find(address: &Address, hints: &Hints, listen: bool) -> Result<Self, Error> {
+        let find = |address: &Address| Self::find_connected(address, hints, listen);
+        if listen { Self::find_to_bind(address, find) } else { find(address) }
+    }
+
+    /// verbs tries the port as part of the search, and does not say that this is what failed.
+    fn find_to_bind(
+        address: &Address,
+        find: impl Fn(&Address) -> Result<Self, Error>,
+    ) -> Result<Self, Error> {
+        let any_port = address.socket_addr().map(|it| address.at(SocketAddr::new(it.ip(), 0)));
+        find(address).map_err(|error| match any_port.map(|address| find(&address)) {
+            Some(Ok(_)) => Error::AddressInUse(address.clone()),
+            _ => error,
+        })
+    }
+
+    fn find_connected(address: &Address, hints: &Hints, listen: bool) -> Result<Self, Error> {
         let (mut wanted, mut order) =
             (hints.capabilities | Capabilities::MESSAGES, sys::FI_ORDER_SAS);
         if hints.mode.or(address.mode()) == Some(Mode::Rdma) {
@@ -73,15 +90,20 @@ impl Info {
                     .domain();
             hints.domain.get_or_insert(format!("{device}-dgram"));
         }
-        Self::choose(address, &hints, kind, hints.capabilities | Capabilities::MESSAGES, |query| {
-            if kind == EndpointType::Datagram {
-                query.allow_prefix();
-            }
-            match socket {
-                Some(socket) => query.search_at(socket, sys::FI_SOURCE),
-                None => query
-                    .search([None, service], if service.is_some() { sys::FI_SOURCE } else { 0 }),
-            }
+        let wanted = hints.capabilities | Capabilities::MESSAGES;
+        Self::find_to_bind(address, |address| {
+            Self::choose(address, &hints, kind, wanted, |query| {
+                if kind == EndpointType::Datagram {
+                    query.allow_prefix();
+                }
+                match socket.and(address.socket_addr()) {
+                    Some(socket) => query.search_at(socket, sys::FI_SOURCE),
+                    None => query.search(
+                        [None, service],
+                        if service.is_some() { sys::FI_SOURCE } else { 0 },
+                    ),
+                }
+            })
         })
     }
 
@@ -261,12 +283,12 @@ impl Info {
         unsafe { (*self.entry().rx_attr).size }
     }
 
-    pub(super) fn prefix_size(&self) -> usize {
-        if self.entry().mode & sys::FI_MSG_PREFIX == 0 {
-            0
-        } else {
-            self.endpoint_attr().msg_prefix_size
-        }
+    /// The provider's bytes before what is sent, and before what is received.
+    pub(super) fn prefix_sizes(&self) -> [usize; 2] {
+        let size = self.endpoint_attr().msg_prefix_size
+            * usize::from(self.entry().mode & sys::FI_MSG_PREFIX != 0);
+        // verbs asks for one both ways, and would send it.
+        [if self.provider() == "verbs" { 0 } else { size }, size]
     }
 
     pub(super) fn has_socket_addresses(&self) -> bool {

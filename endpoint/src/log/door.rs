@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringwire_ring::Consumer;
 
@@ -57,7 +57,7 @@ impl Door {
                     }
                     Poll::Ready(Err(error)) => {
                         tracing::warn!("a log's listener failed: {error}");
-                        self.worker.wake_at(Instant::now() + REST, waker.clone());
+                        self.worker.wake_at(ringwire_sync::now() + REST, waker.clone());
                         true
                     }
                 });
@@ -93,7 +93,8 @@ impl Door {
         roster: &mut Roster,
     ) -> Result<Option<Reply>, Error> {
         let (id, position, epoch) = (hello.follower.get(), hello.position.get(), hello.epoch.get());
-        let (is_ours, leader) = (hello.log.get() == self.lineage.id(), self.lineage.epoch());
+        let (is_ours, leader) =
+            (hello.log == Hello::fingerprint(self.lineage.id()), self.lineage.epoch());
         if is_ours && epoch > leader {
             roster.note(LogEvent::Failed(id, LogError::StaleLeader { leader, known: epoch }));
         }

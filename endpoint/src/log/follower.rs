@@ -142,10 +142,10 @@ impl Follower {
         }
     }
 
-    fn hello(&self, wish: [u8; 2]) -> Hello {
+    fn hello(&self, wish: u8) -> Hello {
         Hello {
             wish,
-            log: self.lineage.id().into(),
+            log: Hello::fingerprint(self.lineage.id()),
             epoch: self.lineage.epoch().max(self.epoch_min).into(),
             digest: self.lineage.digest().into(),
             follower: self.id.into(),

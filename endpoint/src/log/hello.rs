@@ -1,6 +1,6 @@
 //! The private data of a follower's connection request, and of the leader's answer.
 
-use zerocopy::little_endian::{U32, U64, U128};
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::protocol::Extent;
@@ -8,12 +8,13 @@ use crate::protocol::Extent;
 /// The ring from follower to leader, in which only statuses land.
 pub(super) const UPSTREAM: Extent = Extent::from_zero(4096);
 
-/// It fits the 47 bytes that verbs carries.
+/// It fits the 36 bytes that verbs carries beside a key's proof.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Hello {
-    pub(super) wish: [u8; 2],
-    pub(super) log: U128,
+    pub(super) wish: u8,
+    /// See `fingerprint`.
+    pub(super) log: [u8; 7],
     pub(super) epoch: U64,
     /// Of the follower's lineage.
     pub(super) digest: U32,
@@ -22,8 +23,13 @@ pub(super) struct Hello {
 }
 
 impl Hello {
-    pub(super) const FOLLOW: [u8; 2] = *b"LF";
-    pub(super) const LEAVE: [u8; 2] = *b"LL";
+    pub(super) const FOLLOW: u8 = b'F';
+    pub(super) const LEAVE: u8 = b'L';
+
+    /// The start of the SHA-256 of a log's identity.
+    pub(super) fn fingerprint(log: u128) -> [u8; 7] {
+        *hmac_sha256::Hash::hash(&log.to_le_bytes()).first_chunk().expect("it has 32 bytes")
+    }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
         Self::read_from_bytes(bytes)

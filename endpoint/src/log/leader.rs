@@ -82,7 +82,8 @@ impl Log {
     /// do. The log's hints for a provider apply only to addresses that have one.
     pub fn listen(&self, address: impl AsRef<str>) -> Result<Address, LogError> {
         let address: Address = address.as_ref().parse()?;
-        let plain = Hints { worker: self.hints.worker.clone(), ..Hints::default() };
+        let (worker, key) = (self.hints.worker.clone(), self.hints.key.clone());
+        let plain = Hints { worker, key, ..Hints::default() };
         let listener =
             Listener::bind(&address, if address.has_provider() { &self.hints } else { &plain })?;
         self.ask(|pump| {

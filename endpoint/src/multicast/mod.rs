@@ -10,7 +10,8 @@
 //! ```no_run
 //! use ringwire_endpoint::multicast::{Delivery, MulticastConfig, Publisher, Subscriber};
 //!
-//! let (group, config) = ("udp://239.1.2.3:7000", MulticastConfig::default());
+//! let (group, mut config) = ("udp://239.1.2.3:7000", MulticastConfig::default());
+//! config.hints.trusts_network = true;
 //! let mut subscriber = Subscriber::join(group, &config)?;
 //! Publisher::bind(group, &config)?.publish(b"page 7 is stale")?;
 //! match subscriber.recv()? {
@@ -59,7 +60,7 @@ pub struct MulticastConfig {
     pub interface: Option<Ipv4Addr>,
     /// The pool for its ring and buffers; by default, [`Pool::global`].
     pub pool: Option<Pool>,
-    /// Its worker and provider.
+    /// Its worker and provider. Any host can speak to a group, so `trusts_network` must be set.
     pub hints: Hints,
 }
 
@@ -93,7 +94,8 @@ impl MulticastConfig {
         let berth = Berth::new(group, &hints, self.pool.as_ref())?;
         match berth.address.socket_addr() {
             Some(SocketAddr::V4(socket)) if socket.ip().is_multicast() && socket.port() != 0 => {
-                Ok((berth, socket))
+                hints.refuse_key("multicast")?;
+                hints.check_exposure(&berth.address).map(|()| (berth, socket))
             }
             _ => Err(Error::Address {
                 input: group.into(),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ringwire_mr::Mirror;
 
+use super::key::Proof;
 use crate::{Config, Error, Mode};
 
 const MAGIC: [u8; 2] = *b"RW";
@@ -18,12 +19,30 @@ pub(crate) enum Verdict {
     Rejected,
     /// The listener could not use the request.
     Incompatible,
+    /// A request for a challenge, or the challenge.
+    Challenge,
+    /// The request's proof was wrong, or too late.
+    Denied,
+}
+
+/// What both sides must have alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dialect {
+    pub(crate) mode: Option<Mode>,
+    pub(crate) has_key: bool,
+}
+
+impl Dialect {
+    /// What is left of a wire's limit for the user.
+    pub(crate) fn private_data_max(self, greeting_max: usize) -> usize {
+        greeting_max.saturating_sub(Greeting::SIZE + usize::from(self.has_key) * size_of::<Proof>())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting {
     pub(crate) verdict: Verdict,
-    pub(crate) mode: Option<Mode>,
+    pub(crate) dialect: Dialect,
     pub(crate) checksums: bool,
     pub(crate) ring_size: usize,
     pub(crate) peer_timeout: Option<Duration>,
@@ -32,11 +51,11 @@ pub(crate) struct Greeting {
 impl Greeting {
     pub(crate) const SIZE: usize = 8;
 
-    pub(crate) fn new(verdict: Verdict, mode: Option<Mode>, config: &Config) -> Self {
+    pub(crate) fn new(verdict: Verdict, dialect: Dialect, config: &Config) -> Self {
         let size = config.ring_size.clamp(Config::RING_SIZE_MIN, Mirror::CAPACITY_MAX);
         Self {
             verdict,
-            mode,
+            dialect,
             checksums: config.checksums,
             ring_size: size.next_power_of_two(),
             peer_timeout: config.peer_timeout,
@@ -50,7 +69,8 @@ impl Greeting {
         }
         let kind = (self.verdict as u8) << 4
             | u8::from(self.checksums) << 3
-            | self.mode.map_or(0, |mode| mode as u8);
+            | u8::from(self.dialect.has_key) << 2
+            | self.dialect.mode.map_or(0, |mode| mode as u8);
         // Announcing a shorter timeout only brings more heartbeats.
         let millis = |timeout: Duration| timeout.as_millis().min(TIMEOUT_MS_MAX.into()) as u32;
         let timeout = self.peer_timeout.map_or(0, millis).to_le_bytes();
@@ -58,8 +78,9 @@ impl Greeting {
         Ok([&MAGIC[..], &fields, &timeout[..3], private_data].concat())
     }
 
-    /// Returns the greeting and the private data after it, if the peer speaks as we do in `mode`.
-    pub(crate) fn decode(bytes: &[u8], mode: Option<Mode>) -> Result<(Self, &[u8]), Error> {
+    /// Returns the greeting and the private data after it, if the peer speaks in our `dialect`.
+    pub(crate) fn decode(bytes: &[u8], dialect: Dialect) -> Result<(Self, &[u8]), Error> {
+        let Dialect { mode, has_key } = dialect;
         let incompatible = |cause: String| Err(Error::Incompatible(cause));
         let Some((&[.., version, kind, ring_log2, t0, t1, t2], private_data)) =
             bytes.split_first_chunk::<{ Self::SIZE }>().filter(|_| bytes.starts_with(&MAGIC))
@@ -71,7 +92,7 @@ impl Greeting {
                 "it speaks protocol version {version} and this side {VERSION}; upgrade the older"
             ));
         }
-        let theirs = [None, Some(Mode::Tcp), Some(Mode::Rdma)].get(usize::from(kind & 7)).copied();
+        let theirs = [None, Some(Mode::Tcp), Some(Mode::Rdma)].get(usize::from(kind & 3)).copied();
         if let (Some(Some(theirs)), Some(ours)) = (theirs, mode)
             && theirs != ours
         {
@@ -79,7 +100,12 @@ impl Greeting {
                 "it uses {theirs:?} mode and this side {ours:?}; use the same scheme and hints"
             ));
         }
-        let verdict = [Verdict::Welcome, Verdict::Rejected].get(usize::from(kind >> 4));
+        if has_key != (kind & 4 != 0) {
+            let who = if has_key { "this side" } else { "it" };
+            return incompatible(format!("only {who} has a key; give both sides the same"));
+        }
+        let verdicts = [Verdict::Welcome, Verdict::Rejected, Verdict::Challenge, Verdict::Denied];
+        let verdict = verdicts.iter().find(|&&it| it as u8 == kind >> 4);
         let ring_size = 1usize.checked_shl(ring_log2.into()).unwrap_or(0);
         let size_is_valid = (Config::RING_SIZE_MIN..=Mirror::CAPACITY_MAX).contains(&ring_size);
         let Some(&verdict) = verdict.filter(|_| size_is_valid && theirs == Some(mode)) else {
@@ -89,7 +115,7 @@ impl Greeting {
         let timeout = Duration::from_millis(millis.into()).max(Config::PEER_TIMEOUT_MIN);
         let peer_timeout = (millis != 0).then_some(timeout);
         Ok((
-            Self { verdict, mode, checksums: kind & 8 != 0, ring_size, peer_timeout },
+            Self { verdict, dialect, checksums: kind & 8 != 0, ring_size, peer_timeout },
             private_data,
         ))
     }
@@ -99,13 +125,14 @@ impl Greeting {
 mod tests {
     use super::*;
 
+    const TCP: Dialect = Dialect { mode: Some(Mode::Tcp), has_key: false };
     const SAMPLE: &[u8] = b"RW\x01\x01\x16\x10\x27\x00hi";
 
     #[test]
     fn the_format_is_fixed() {
-        let greeting = Greeting::new(Verdict::Welcome, Some(Mode::Tcp), &Config::default());
+        let greeting = Greeting::new(Verdict::Welcome, TCP, &Config::default());
         assert_eq!(greeting.encode(b"hi", 2).unwrap(), SAMPLE);
-        assert_eq!(Greeting::decode(SAMPLE, Some(Mode::Tcp)).unwrap(), (greeting, &b"hi"[..]));
+        assert_eq!(Greeting::decode(SAMPLE, TCP).unwrap(), (greeting, &b"hi"[..]));
     }
 
     #[test]
@@ -113,14 +140,14 @@ mod tests {
         for (index, byte) in (0..Greeting::SIZE).flat_map(|i| (0..=255).map(move |b| (i, b))) {
             let mut bytes = SAMPLE.to_vec();
             bytes[index] = byte;
-            match Greeting::decode(&bytes, Some(Mode::Tcp)) {
+            match Greeting::decode(&bytes, TCP) {
                 Ok((greeting, _)) => assert!((1 << 16..=1 << 30).contains(&greeting.ring_size)),
                 Err(error) if index == 2 => {
                     assert!(error.to_string().contains(&format!("version {byte} and this side 1")));
                 }
                 Err(error) => assert!(matches!(error, Error::Incompatible(_))),
             }
-            assert!(Greeting::decode(&bytes[..index], Some(Mode::Tcp)).is_err());
+            assert!(Greeting::decode(&bytes[..index], TCP).is_err());
         }
     }
 }

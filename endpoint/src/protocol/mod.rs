@@ -2,13 +2,15 @@
 //! `docs/formats.md` gives the bytes.
 
 mod greeting;
+pub(crate) mod key;
 pub(crate) mod packet;
 mod pulse;
 mod sorter;
 mod status;
 mod stream;
 
-pub(crate) use greeting::{Greeting, Verdict};
+pub(crate) use greeting::{Dialect, Greeting, Verdict};
+pub use key::Key;
 pub(crate) use pulse::Pulse;
 pub(crate) use sorter::Sorter;
 pub(crate) use status::Status;

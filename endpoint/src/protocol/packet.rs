@@ -23,6 +23,10 @@ pub(crate) mod kind {
     pub(crate) const FULL: u8 = 5;
     /// A message is too large for the inbox.
     pub(crate) const OVERSIZED: u8 = 6;
+    /// Answers an opening note that has a nonce.
+    pub(crate) const CHALLENGE: u8 = 7;
+    /// Only one side has a key, or the proof was wrong.
+    pub(crate) const DENIED: u8 = 8;
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -32,7 +36,7 @@ pub(crate) struct FrameHead {
     pub(crate) position: U64,
 }
 
-/// It is followed by the speaker's site, and when it opens a pipe, by a greeting.
+/// It is followed by the speaker's site, and then by a pipe's greeting or a step in proving a key.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Note {

@@ -170,7 +170,7 @@ impl Hub {
                 return Poll::Ready(Err(end));
             } else if is_spinning(waker) {
                 return Poll::Pending;
-            } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            } else if deadline.is_some_and(|deadline| deadline <= ringwire_sync::now()) {
                 return Poll::Ready(Err(RpcError::TimedOut));
             } else if state.calls.len() <= 1
                 && state.others.is_empty()
@@ -241,7 +241,8 @@ impl Hub {
 
     /// Wakes those whose deadlines have passed, and sets the alarm for the next.
     fn sound_alarm(&self, state: &mut State) {
-        let Some(now) = state.alarm.map(|_| Instant::now()).filter(|&now| state.alarm <= Some(now))
+        let Some(now) =
+            state.alarm.map(|_| ringwire_sync::now()).filter(|&now| state.alarm <= Some(now))
         else {
             return;
         };

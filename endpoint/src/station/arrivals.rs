@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use ringwire_ring::Ring;
+use zerocopy::IntoBytes;
 
 use super::budget::Account;
-use super::conversation::{Conversation, send_note};
+use super::conversation::{Conversation, claim, send_note};
 use super::talk::{Ending, Role, Talk};
 use super::{Station, Switchboard, TICK, key_of};
 use crate::Address;
+use crate::connectionless::Cause;
 use crate::protocol::packet::{Note, Packet, kind};
 use crate::wire::GREETING_MAX;
 use crate::wire::pipe::{self, Pipe};
@@ -30,6 +32,7 @@ impl Switchboard {
             Some(Packet::Note { note, .. }) => match Self::find(&mut self.talks, note.to.get()) {
                 Some(talk)
                     if talk.is_with(note)
+                        && note.kind != kind::CHALLENGE
                         && !matches!((&talk.role, note.kind), (Role::Knocking, kind::PIPE)) =>
                 {
                     (note.to.get(), talk.take_note(note, self.budget.as_mut()))
@@ -66,29 +69,67 @@ impl Station {
             let Some(Packet::Note { note, site, greeting }) = Packet::decode(&packet) else {
                 continue;
             };
-            let address = self
-                .voice
-                .post
-                .address
-                .at_site(site)
-                .filter(|_| !note.is_hang_up() && greeting.len() <= GREETING_MAX);
-            let Some(address) = address else { continue };
-            let Err(reason) = self.receive_stray(note, &address, greeting) else { continue };
+            if note.kind == kind::CHALLENGE {
+                self.answer_challenge(note.to.get(), greeting);
+            }
+            let is_opening = !note.is_hang_up() && greeting.len() <= GREETING_MAX;
+            let Some(address) = self.voice.post.address.at_site(site).filter(|_| is_opening) else {
+                continue;
+            };
+            let challenge = match (&mut self.gate, greeting.try_into()) {
+                (Some(gate), Ok(nonce)) if note.kind == kind::MESSAGES => {
+                    Some(gate.challenge(nonce))
+                }
+                _ => None,
+            };
+            let outcome = challenge.as_ref().map_or_else(
+                || self.receive_stray(note, site, &address, greeting),
+                |_| Err(kind::CHALLENGE),
+            );
+            let Err(reason) = outcome else { continue };
             if self.voice.post.route_count() < 2 * self.config.peers_max + 64 {
                 let route = self.voice.post.route(&address);
                 send_note(
                     &mut self.voice.post,
                     &route,
                     Note::new(reason, note.from.get(), note.to.get(), self.voice.incarnation),
-                    &[],
+                    challenge.as_ref().map_or(&[], IntoBytes::as_bytes),
                 );
                 self.tick_by(ringwire_sync::now() + TICK);
             }
         }
     }
 
+    fn answer_challenge(&mut self, id: u64, challenge: &[u8]) {
+        let Some(talk) = Switchboard::find(&mut self.board.talks, id) else { return };
+        if talk.conversation.prove_key(challenge, &self.voice).is_none() {
+            self.board.ended.push((id, Ending::Failed(Cause::WrongKey)));
+        }
+        self.board.heat(key_of(id));
+    }
+
+    /// A pipe's channel proves the key itself.
+    fn check_key(&mut self, note: &Note, site: &[u8], proof: &[u8]) -> Result<(), u8> {
+        let claim = || [&claim(note.incarnation.get(), note.from.get(), site), proof].concat();
+        match &mut self.gate {
+            _ if note.kind == kind::PIPE => Ok(()),
+            None if proof.is_empty() => Ok(()),
+            Some(gate) if !proof.is_empty() => {
+                // It may have been for an earlier incarnation, so the sender starts afresh.
+                gate.admit(&claim()).map(drop).ok_or(kind::RESET)
+            }
+            _ => Err(kind::DENIED),
+        }
+    }
+
     /// Returns why not, if the note has no conversation and can get none.
-    fn receive_stray(&mut self, note: &Note, address: &Address, greeting: &[u8]) -> Result<(), u8> {
+    fn receive_stray(
+        &mut self,
+        note: &Note,
+        site: &[u8],
+        address: &Address,
+        greeting: &[u8],
+    ) -> Result<(), u8> {
         let origin = (note.incarnation.get(), note.from.get());
         let key = match (self.board.opened_by_peers.get(&origin).copied(), note.to.get()) {
             (Some(key), 0) => key,
@@ -98,6 +139,7 @@ impl Station {
                 key
             }
             (None, 0) if note.start.get() <= Ring::START_MAX && origin.0 != 0 && origin.1 != 0 => {
+                self.check_key(note, site, greeting)?;
                 self.open(note, address, greeting)?
             }
             _ => return Err(kind::RESET),
@@ -118,7 +160,7 @@ impl Station {
                 return Err(kind::FULL);
             }
             (kind::PIPE, _) if self.backlog.strong_count() > 0 && start == 0 => {
-                (Role::Knocking, pipe::TUNNEL_SIZE / 8)
+                (Role::Knocking, pipe::tunnel_size(address) / 8)
             }
             (kind::MESSAGES, Some(_)) => {
                 let peer = self
@@ -155,7 +197,7 @@ impl Station {
         if matches!(talk.role, Role::Knocking) {
             let backlog = self.backlog.upgrade().ok_or(kind::CLOSED)?;
             let (pipe, outbound, inbound) =
-                Pipe::new(pipe::TUNNEL_SIZE, Some(&self.pool)).map_err(|_| kind::FULL)?;
+                Pipe::new(pipe::tunnel_size(address), Some(&self.pool)).map_err(|_| kind::FULL)?;
             backlog
                 .push(std::mem::take(&mut talk.conversation.greeting), address.clone(), pipe)
                 .ok_or(kind::FULL)?;

@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use ringwire_ring::Consumer;
 use zerocopy::IntoBytes;
 
+use crate::Key;
 use crate::carrier::{Post, Retry, Route};
-use crate::protocol::packet::{FrameHead, Note};
+use crate::protocol::key::{self, Nonce};
+use crate::protocol::packet::{FrameHead, Note, kind};
 use crate::protocol::{Pulse, Sorter, Status, Streams, View};
 
 /// A side that waits asks for a status about six times in this long.
@@ -22,6 +24,7 @@ const FRAMES_MAX: usize = 16;
 pub(super) struct Voice {
     pub(super) post: Post,
     pub(super) incarnation: u64,
+    pub(super) key: Option<Key>,
     /// How long the station remembers a silent conversation.
     pub(super) memory: Duration,
 }
@@ -40,7 +43,7 @@ pub(super) struct Conversation {
     pub(super) peer_id: u64,
     pub(super) route: Route,
     kind: u8,
-    /// What its first note carries.
+    /// What its notes carry until they are answered.
     pub(super) greeting: Vec<u8>,
     pub(super) outbound: Option<Consumer>,
     start: u64,
@@ -98,6 +101,29 @@ impl Conversation {
             probe: Probe::default(),
             is_active: true,
         }
+    }
+
+    /// Has it ask for a challenge first, if there is a key.
+    pub(super) fn introduce(&mut self, voice: &Voice) {
+        self.greeting = voice.key.as_ref().map_or(Vec::new(), |_| key::nonce().into());
+    }
+
+    /// The nonce of a challenge that has yet to be answered.
+    pub(super) fn nonce(&self) -> Option<Nonce> {
+        self.greeting[..]
+            .try_into()
+            .ok()
+            .filter(|_| self.kind == kind::MESSAGES && self.peer_id == 0)
+    }
+
+    /// Answers the challenge that it has asked for. It fails if the peer does not have the key.
+    pub(super) fn prove_key(&mut self, challenge: &[u8], voice: &Voice) -> Option<()> {
+        let Some((nonce, key)) = self.nonce().zip(voice.key.as_ref()) else { return Some(()) };
+        let mut claim = claim(voice.incarnation, self.id, &self.route.return_site);
+        let len = claim.len();
+        key.prove(&nonce, challenge, &mut claim)?;
+        (self.greeting, self.owes_note) = (claim.split_off(len), true);
+        Some(())
     }
 
     /// Takes in a note of its peer's. It fails if that is impossible.
@@ -253,6 +279,11 @@ impl Conversation {
             );
         }
     }
+}
+
+/// What the proof in an opening note is for.
+pub(super) fn claim(incarnation: u64, conversation: u64, site: &[u8]) -> Vec<u8> {
+    [&incarnation.to_le_bytes(), &conversation.to_le_bytes(), site].concat()
 }
 
 pub(super) fn send_note(

@@ -24,6 +24,7 @@ use crate::Address;
 use crate::carrier::Post;
 use crate::connectionless::{Cause, Directory, EndpointConfig, Peer};
 use crate::hopper::Hopper;
+use crate::protocol::key::Gate;
 use crate::protocol::packet::{ID_BIT, kind};
 use crate::wire::pipe::Backlog;
 use crate::worker::{Resident, Step, Tray};
@@ -67,6 +68,7 @@ struct Switchboard {
 
 pub(crate) struct Station {
     voice: Voice,
+    gate: Option<Gate>,
     board: Switchboard,
     config: EndpointConfig,
     pool: Pool,
@@ -100,7 +102,7 @@ impl Switchboard {
 }
 
 fn new_id(key: usize) -> u64 {
-    ID_BIT | fastrand::u64(..) << KEY_BITS | key as u64
+    ID_BIT | crate::sim::unguessable() << KEY_BITS | key as u64
 }
 
 #[inline]
@@ -120,7 +122,13 @@ impl Station {
         hopper.iter().for_each(|it| it.producer.ring().set_waker(Side::Producer, &tray.waker));
         let (talks, opened_by_peers, hot, strays, ended) = Default::default();
         Self {
-            voice: Voice { post, incarnation: fastrand::u64(1..), memory: config.forget_after },
+            voice: Voice {
+                post,
+                incarnation: fastrand::u64(1..),
+                key: config.hints.key.clone(),
+                memory: config.forget_after,
+            },
+            gate: config.hints.key.clone().map(Gate::new),
             board: Switchboard {
                 talks,
                 opened_by_peers,
@@ -147,7 +155,7 @@ impl Station {
     /// Carries what is written to `outbound` to `peer`'s inbox.
     pub(crate) fn send_to(&mut self, peer: Peer, outbound: Consumer) {
         let route = self.voice.post.route(peer.address());
-        let conversation = Conversation::new(
+        let mut conversation = Conversation::new(
             self.board.next_id(),
             kind::MESSAGES,
             route,
@@ -156,6 +164,7 @@ impl Station {
             1,
             &self.voice.post,
         );
+        conversation.introduce(&self.voice);
         peer.note_taken_up();
         let key = self.add(conversation, Role::sending(peer));
         if self.closing.is_some() {
@@ -206,7 +215,7 @@ impl Station {
             talk.conversation.hang_up(reason, &mut self.voice);
         }
         if talk.can_reopen(ending) {
-            talk.reopen(new_id(key_of(id)), &self.voice.post);
+            talk.reopen(new_id(key_of(id)), &self.voice);
             return self.board.heat(key_of(id));
         }
         let talk = talks.remove(key_of(id));

@@ -9,7 +9,6 @@ use ringwire_sync::now;
 use super::arrivals::memory_of;
 use super::budget::{Account, Budget};
 use super::conversation::{Conversation, Voice};
-use crate::carrier::Post;
 use crate::connectionless::{Cause, Directory, EndpointConfig, Peer};
 use crate::protocol::packet::{Note, kind};
 
@@ -178,6 +177,9 @@ impl Talk {
             return Err(Ending::HungUp(note.kind));
         }
         let conversation = &mut self.conversation;
+        if conversation.nonce().is_some() {
+            return Err(Ending::Failed(Cause::WrongKey));
+        }
         if std::mem::replace(&mut conversation.peer_id, note.from.get()) == 0 {
             // A listener lets a client in once it has answered.
             conversation.owes_note |= note.kind == kind::PIPE;
@@ -360,10 +362,18 @@ impl Talk {
     }
 
     /// The new conversation is silent until there is a message.
-    pub(super) fn reopen(&mut self, id: u64, post: &Post) {
+    pub(super) fn reopen(&mut self, id: u64, voice: &Voice) {
         let Conversation { route, outbound, .. } = &mut self.conversation;
-        self.conversation =
-            Conversation::new(id, kind::MESSAGES, route.clone(), outbound.take(), 0, 1, post);
+        self.conversation = Conversation::new(
+            id,
+            kind::MESSAGES,
+            route.clone(),
+            outbound.take(),
+            0,
+            1,
+            &voice.post,
+        );
+        self.conversation.introduce(voice);
     }
 
     pub(super) fn close(self, ending: Ending, budget: Option<&mut Budget>, directory: &Directory) {
@@ -371,6 +381,7 @@ impl Talk {
             Ending::Failed(cause) => cause,
             Ending::HungUp(kind::CLOSED) => Cause::Closed,
             Ending::HungUp(kind::FULL) => Cause::Full,
+            Ending::HungUp(kind::DENIED) => Cause::WrongKey,
             Ending::HungUp(kind::OVERSIZED) => Cause::Oversized,
             Ending::HungUp(_) => Cause::Restarted,
             Ending::Finished | Ending::Idle => Cause::Abandoned,

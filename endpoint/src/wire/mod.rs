@@ -199,6 +199,7 @@ pub(crate) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Err
 /// Listens on a resolved address.
 pub(crate) fn listen(address: &Address, hints: &Hints) -> Result<Listening, Error> {
     refuse_fabric_hints(address, hints)?;
+    hints.check_exposure(address)?;
     match address.place() {
         Place::Local(name) => local::listen(address, name),
         Place::Memory(_) => memory::listen(address),

@@ -21,7 +21,6 @@ use crate::protocol::Status;
 use crate::worker::Site;
 use crate::{Address, Error, lock_std as lock};
 
-pub(crate) const TUNNEL_SIZE: usize = 512 << 10;
 /// Beyond this many clients that wait for a listener, more are refused.
 const BACKLOG_MAX: usize = 4096;
 
@@ -32,6 +31,11 @@ const REJECTION: u8 = 2;
 const FRAME: u8 = 3;
 const STATUS: u8 = 4;
 const ITEMS: u8 = 5;
+
+/// The size of a tunnel's rings. A simulation's are small, so that they fill and wrap.
+pub(crate) fn tunnel_size(address: &Address) -> usize {
+    if address.provider() == "sim" { 16 << 10 } else { 512 << 10 }
+}
 
 /// One end. Dropping it hangs up.
 pub(crate) struct Pipe {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use ringwire_sync::Wait;
 
-use super::pipe::{Backlog, Landing, Pipe, Piped, TUNNEL_SIZE};
+use super::pipe::{Backlog, Landing, Pipe, Piped, tunnel_size};
 use super::{Description, Listening, Opener};
 use crate::carrier::{Berth, Post, source_towards};
 use crate::connectionless::EndpointConfig;
@@ -85,7 +85,7 @@ pub(super) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Err
         }
     };
     let ((pipe, outbound, inbound), peer) =
-        (Pipe::new(TUNNEL_SIZE, Some(&ringwire_mr::Pool::global()?))?, address.clone());
+        (Pipe::new(tunnel_size(address), Some(&ringwire_mr::Pool::global()?))?, address.clone());
     Ok(Box::new(move |site| {
         let (landing, address) = (terminal.clone().landing(), peer.clone());
         let dial = move |greeting: &[u8]| {

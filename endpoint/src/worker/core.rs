@@ -402,13 +402,11 @@ impl Core {
             own.into_iter().chain(queues).map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)),
         );
         let until_timer = self.deadline().map(|deadline| deadline.saturating_duration_since(now));
-        let timeout =
-            timeout.into_iter().chain(until_timer).min().and_then(|it| it.try_into().ok());
+        let timeout = timeout.into_iter().chain(until_timer).min();
         if self.mailbox.begin_park() {
             #[cfg(ringwire_loom)]
             self.mailbox.bell.sleep();
-            // An interruption is only an early wake-up.
-            let _ = rustix::event::poll(&mut descriptors, timeout.as_ref());
+            sleep_on(&mut descriptors, timeout);
             self.mailbox.end_park(!descriptors[0].revents().is_empty());
         }
         self.descriptors = recycle(descriptors);
@@ -430,6 +428,17 @@ impl Core {
         self.mailbox.close();
         self.alarms.sound(None);
         self.domains.close();
+    }
+}
+
+fn sleep_on(descriptors: &mut [PollFd<'_>], timeout: Option<Duration>) {
+    if !ringwire_sync::is_simulated() {
+        // An interruption is only an early wake-up.
+        let _ =
+            rustix::event::poll(descriptors, timeout.and_then(|it| it.try_into().ok()).as_ref());
+    } else if rustix::event::poll(descriptors, Some(&Default::default())) == Ok(0) {
+        let timeout = timeout.expect("the simulation waits for what can never happen");
+        ringwire_sync::set_simulated_time(Some(ringwire_sync::now() + timeout));
     }
 }
 

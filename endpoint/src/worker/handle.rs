@@ -60,7 +60,7 @@ impl WorkerHandle {
 
     /// `chosen`, or else the default worker.
     pub(crate) fn or_default(chosen: Option<&Self>) -> Result<Self, Error> {
-        chosen.cloned().map_or_else(spawn::default_worker, Ok)
+        chosen.cloned().or_else(crate::sim::worker).map_or_else(spawn::default_worker, Ok)
     }
 
     /// The worker for one more channel.
@@ -108,9 +108,9 @@ impl WorkerHandle {
         step: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let (deadline, mut step, mut told) =
-            (Instant::now().checked_add(timeout), pin!(step), None::<Waker>);
+            (ringwire_sync::now().checked_add(timeout), pin!(step), None::<Waker>);
         poll_fn(|context| match (step.as_mut().poll(context), deadline) {
-            (Poll::Pending, Some(deadline)) if Instant::now() >= deadline => {
+            (Poll::Pending, Some(deadline)) if ringwire_sync::now() >= deadline => {
                 Poll::Ready(Err(Error::TimedOut))
             }
             (Poll::Pending, Some(deadline))

@@ -98,6 +98,14 @@ impl Worker {
         ThreadWorker::install(Mailbox::new()?).map(Self)
     }
 
+    /// Like `new`, and has the thread's clock start at `time`.
+    pub(crate) fn new_at(time: Instant) -> Result<Self, Error> {
+        let worker = Self::new()?;
+        ringwire_sync::set_simulated_time(Some(time));
+        *worker.0.core()? = Core::new(worker.0.mailbox().clone());
+        Ok(worker)
+    }
+
     /// Runs a worker on a thread of its own, until its handles and channels are all dropped.
     pub fn spawn(config: &WorkerConfig) -> Result<WorkerHandle, Error> {
         spawn::spawn(config)

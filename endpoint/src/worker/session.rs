@@ -79,7 +79,13 @@ impl Session {
             streams,
             exchange: None,
             view: View::default(),
-            pulse: Pulse::new(peer_timeout, terms.their_timeout, connect_timeout, epoch(), now),
+            pulse: Pulse::new(
+                peer_timeout,
+                terms.their_timeout,
+                connect_timeout,
+                ringwire_sync::origin(),
+                now,
+            ),
             peer_progress: 0,
             terms,
             released: false,
@@ -369,10 +375,4 @@ impl Drop for Session {
             self.inbound.fail(fault);
         }
     }
-}
-
-/// What every session's heartbeats are timed from.
-fn epoch() -> Instant {
-    static EPOCH: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(ringwire_sync::now);
-    *EPOCH
 }

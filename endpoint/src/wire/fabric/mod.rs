@@ -198,15 +198,7 @@ struct Listener {
 }
 
 pub(super) fn listen(address: &Address, hints: &Hints) -> Result<Listening, Error> {
-    let info = Info::find(address, hints, true).map_err(|error| {
-        // verbs tries the port as part of the search, and does not say that this is what failed.
-        let any_port =
-            address.socket_addr().map(|socket| address.at(SocketAddr::new(socket.ip(), 0)));
-        match any_port.map(|address| Info::find(&address, hints, true)) {
-            Some(Ok(_)) => Error::AddressInUse(address.clone()),
-            _ => error,
-        }
-    })?;
+    let info = Info::find(address, hints, true)?;
     let endpoint = PassiveEndpoint::listen(info).map_err(|error| match error {
         Error::Fabric { code: libc::EADDRINUSE, .. } => Error::AddressInUse(address.clone()),
         error => error,
