@@ -28,7 +28,7 @@ fn patience() -> Wait {
 }
 
 fn publish() -> Result<()> {
-    let publisher = Publisher::bind(GROUP, &MulticastConfig::default())?;
+    let publisher = Publisher::bind(GROUP, &config())?;
     for serial in 0..MESSAGES {
         publisher.publish(&serial.to_le_bytes())?;
     }
@@ -37,7 +37,7 @@ fn publish() -> Result<()> {
 }
 
 fn subscribe() -> Result<()> {
-    let mut subscriber = Subscriber::join(GROUP, &MulticastConfig::default())?;
+    let mut subscriber = Subscriber::join(GROUP, &config())?;
     let start = |_| Command::new(std::env::current_exe()?).arg("publish").spawn();
     let children = (0..PUBLISHERS).map(start).collect::<Result<Vec<_>, _>>()?;
     let (mut next, mut delivered, mut lost) = (HashMap::<PublisherId, u64>::new(), 0, 0);
@@ -62,12 +62,12 @@ fn subscribe() -> Result<()> {
 
     // A subscriber hears only what is published while it is a member.
     subscriber.leave()?;
-    let publisher = Publisher::bind(GROUP, &MulticastConfig::default())?;
+    let publisher = Publisher::bind(GROUP, &config())?;
     publisher.publish(b"to no one")?;
     publisher.flush(patience())?;
     // Joining is timed by two clocks, so what came just before it may be included.
     std::thread::sleep(Duration::from_millis(500));
-    let mut subscriber = Subscriber::join(GROUP, &MulticastConfig::default())?;
+    let mut subscriber = Subscriber::join(GROUP, &config())?;
     publisher.publish(b"welcome back")?;
     match subscriber.recv_with(patience())? {
         Delivery::Message(message, from) if *message == *b"welcome back" => {
@@ -88,4 +88,11 @@ fn main() -> Result<()> {
             Err(command.exec()).context("cannot run `unshare`")
         }
     }
+}
+
+/// Any host can speak to a group. Here there is none but this one.
+fn config() -> MulticastConfig {
+    let mut config = MulticastConfig::default();
+    config.hints.trusts_network = true;
+    config
 }

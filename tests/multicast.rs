@@ -95,7 +95,7 @@ fn subscribe() {
     let starts = starts(count);
     let span = |from: u64, to: u64| starts[to as usize] - starts[from as usize];
     let repair_timeout = Duration::from_millis(repair_millis);
-    let config = MulticastConfig { repair_timeout, ring_size: 512 << 10, ..Default::default() };
+    let config = MulticastConfig { repair_timeout, ring_size: 512 << 10, ..trusting() };
     let mut subscriber = Subscriber::join(GROUP, &config).unwrap();
     println!("joined");
     lines.next();
@@ -178,9 +178,7 @@ fn losses_are_repaired() {
     let mut remotes = [2, 3, 4].map(|host| Remote::join(host, 60_000, 2, 8000));
     remotes.iter_mut().for_each(|remote| remote.say("read"));
     let _publishers = std::thread::scope(|scope| {
-        [(); 2]
-            .map(|()| scope.spawn(|| publish(&Default::default(), 8000)))
-            .map(|it| it.join().unwrap())
+        [(); 2].map(|()| scope.spawn(|| publish(&trusting(), 8000))).map(|it| it.join().unwrap())
     });
     assert_eq!(remotes.map(Remote::finish), [16_000; 3]);
 }
@@ -189,7 +187,7 @@ fn what_has_left_the_ring_is_a_gap() {
     let mut remote = Remote::join(2, 60_000, 1, 20_000);
     let retention = Duration::from_millis(10);
     let _publisher =
-        publish(&MulticastConfig { ring_size: 512 << 10, retention, ..Default::default() }, 20_000);
+        publish(&MulticastConfig { ring_size: 512 << 10, retention, ..trusting() }, 20_000);
     remote.say("read");
     let received = remote.finish();
     assert!((200..19_000).contains(&received), "{received} came");
@@ -198,7 +196,7 @@ fn what_has_left_the_ring_is_a_gap() {
 fn with_no_repairs_every_loss_is_a_gap() {
     let mut remote = Remote::join(2, 0, 1, 3000);
     remote.say("read");
-    let _publisher = publish(&Default::default(), 3000);
+    let _publisher = publish(&trusting(), 3000);
     let received = remote.finish();
     assert!((100..3000).contains(&received), "{received} came");
 }
@@ -208,7 +206,7 @@ fn a_subscriber_has_what_follows_its_joining() {
     shell(
         "ip link add port type veth peer name far; ip link set port master hub up; ip link set far up",
     );
-    let (config, publisher) = (Default::default(), publish(&Default::default(), 0));
+    let (config, publisher) = (trusting(), publish(&trusting(), 0));
     for round in 0..3 {
         publisher.publish(b"before").unwrap();
         publisher.flush(Wait::Forever).unwrap();
@@ -227,7 +225,9 @@ fn a_subscriber_has_what_follows_its_joining() {
 }
 
 fn mistakes_are_explained() {
-    let config = MulticastConfig::default();
+    let config = trusting();
+    let refusal = Subscriber::join(GROUP, &Default::default()).unwrap_err();
+    assert!(refusal.to_string().contains("trusts_network"), "{refusal}");
     let refusal = |group| Subscriber::join(group, &config).unwrap_err().to_string();
     assert!(refusal("udp://10.9.0.1:7000").contains("multicast address"));
     let lack = refusal("tcp://239.1.2.3:7000");
@@ -237,4 +237,10 @@ fn mistakes_are_explained() {
     shell("ip route del 224.0.0.0/4");
     let no_route = Publisher::bind(GROUP, &config).unwrap_err().to_string();
     assert!(no_route.contains("ip route add"), "{no_route}");
+}
+
+fn trusting() -> MulticastConfig {
+    let mut config = MulticastConfig::default();
+    config.hints.trusts_network = true;
+    config
 }

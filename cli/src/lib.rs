@@ -1,8 +1,11 @@
 //! The measuring half of the `ringwire` command, which the comparisons in `benches/` share so that
 //! every contender is timed by the same code. It is not a stable API.
 
+mod access;
 pub mod bench;
 pub mod harness;
+
+pub use access::Access;
 
 /// Parses a size as people type it: `4096`, `4k`, `4KiB`, `1.5M`.
 pub fn parse_size(text: &str) -> anyhow::Result<usize> {

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use ringwire::Address;
+use ringwire_cli::Access;
 use ringwire_cli::bench;
 
 /// Zero-copy channels over shared memory, TCP and RDMA.
@@ -25,11 +26,15 @@ enum Command {
     Recv {
         /// Where to listen; port 0 picks a free one
         url: Address,
+        #[command(flatten)]
+        access: Access,
     },
     /// Send standard input to a `ringwire recv`
     Send {
         /// Where the receiver listens
         url: Address,
+        #[command(flatten)]
+        access: Access,
     },
     /// Measure latency and rate between two pinned processes
     Bench(bench::Options),
@@ -40,12 +45,17 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info { json } => info::run(json),
-        Command::Recv { url } => pipe::recv(&url),
-        Command::Send { url } => pipe::send(&url),
+        Command::Recv { url, access } => pipe::recv(&url, &access),
+        Command::Send { url, access } => pipe::send(&url, &access),
         Command::Bench(options) => bench::run(&options),
         Command::Serve(options) => bench::serve(&options),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("ringwire: {error:#}");
+    match error.downcast_ref() {
+        Some(ringwire::Error::Exposed(address)) => eprintln!(
+            "ringwire: other hosts can reach {address}; give --key-file, or --trust-network if all of them may connect"
+        ),
+        _ => eprintln!("ringwire: {error:#}"),
+    }
     ExitCode::FAILURE
 }

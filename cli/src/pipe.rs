@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use ringwire::{Address, RecvError, Wait};
+use ringwire_cli::Access;
 use ringwire_cli::harness::announce;
 
 const CHUNK: usize = 256 << 10;
@@ -27,10 +28,11 @@ fn unbuffered(stream: impl AsFd) -> io::Result<File> {
     stream.as_fd().try_clone_to_owned().map(File::from)
 }
 
-pub fn send(url: &Address) -> Result<()> {
+pub fn send(url: &Address, access: &Access) -> Result<()> {
     let mut input = unbuffered(io::stdin())?;
     let bar = progress(input.metadata().ok().filter(|it| it.is_file()).map(|it| it.len()))?;
-    let (mut sender, _) = ringwire::connect(url)?;
+    let (mut sender, _) =
+        ringwire::ActiveEndpoint::new(url, &access.hints()?)?.connect(&[])?.split();
     let chunk = CHUNK.min(sender.message_size_max());
     loop {
         let mut slot = sender.reserve(chunk).context("the stream did not all arrive")?;
@@ -54,9 +56,9 @@ pub fn send(url: &Address) -> Result<()> {
     Ok(())
 }
 
-pub fn recv(url: &Address) -> Result<()> {
+pub fn recv(url: &Address, access: &Access) -> Result<()> {
     let mut output = unbuffered(io::stdout())?;
-    let listener = ringwire::listen(url)?;
+    let listener = ringwire::Listener::bind(url, &access.hints()?)?;
     announce(listener.address());
     let (_, mut receiver) = listener.accept()?;
     drop(listener);

@@ -48,7 +48,7 @@ impl Running {
     }
 
     fn listening(arguments: &str) -> (Self, String) {
-        let mut running = Self::start(arguments);
+        let mut running = Self::start(&format!("{arguments} --trust-network"));
         let line =
             BufReader::new(running.0.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
         (running, line.strip_prefix("listening on ").expect(&line).into())
@@ -297,4 +297,27 @@ fn bad_arguments_name_the_cause() {
             text(&output.stderr)
         );
     }
+}
+
+#[test]
+fn a_key_file_keeps_strangers_out() {
+    let (key, url) =
+        (std::env::temp_dir().join(format!("key-{}", std::process::id())), &links("key")[0].1);
+    std::fs::write(&key, [7; 32]).unwrap();
+    let (mut receiver, url) =
+        Running::listening(&format!("recv {url} --key-file {}", key.display()));
+    let send = |options: &str| {
+        let mut sender = Running::start(&format!("send {url}{options}"));
+        drop(sender.0.stdin.take());
+        sender.outcome()
+    };
+    let (code, said) = send("");
+    assert!(code == Some(1) && said.contains("only it has a key"), "{said}");
+    assert_eq!(send(&format!(" --key-file {}", key.display())).0, Some(0));
+    assert_eq!(receiver.outcome().0, Some(0));
+    std::fs::remove_file(key).unwrap();
+
+    // An address for documentation, which no machine has.
+    let (code, said) = Running::start("recv tcp://192.0.2.1:0").outcome();
+    assert!(code == Some(1) && said.contains("--trust-network"), "{said}");
 }

@@ -34,8 +34,12 @@ trickling_senders_keep_no_newcomer_out if |wire| wire.name == "sim",
     futures_send_and_receive,
 ];
 
-fn bind(wire: Wire, configure: impl FnOnce(&mut EndpointConfig)) -> (Endpoint, Inbox) {
-    let mut config = EndpointConfig::default();
+fn usual(wire: Wire) -> EndpointConfig {
+    EndpointConfig { hints: wire.hints(), ..Default::default() }
+}
+
+pub fn bind(wire: Wire, configure: impl FnOnce(&mut EndpointConfig)) -> (Endpoint, Inbox) {
+    let mut config = usual(wire);
     configure(&mut config);
     Endpoint::bind(wire.unused_address(), &config).unwrap()
 }
@@ -139,7 +143,7 @@ fn a_peer_may_start_late(wire: Wire) {
         let address = bind(host.wire, |_| {}).0.address().clone();
         host.say(&address);
         host.hear();
-        let mut attempts = std::iter::repeat_with(|| Endpoint::bind(&address, &Default::default()));
+        let mut attempts = std::iter::repeat_with(|| Endpoint::bind(&address, &usual(host.wire)));
         let (_endpoint, mut inbox) = attempts.find_map(Result::ok).unwrap();
         assert_eq!(&*inbox.recv().unwrap().0, b"early");
     });
@@ -156,7 +160,7 @@ fn a_peer_may_start_late(wire: Wire) {
 fn a_wildcard_endpoint_is_answered(wire: Wire) {
     let mut server = wire.spawn(|host| name_senders(&mut announce(host, |_| {}).1));
     let (address, own) = (server.hear(), format!("{}://0.0.0.0:0", wire.scheme));
-    let (client, mut inbox) = Endpoint::bind(own, &Default::default()).unwrap();
+    let (client, mut inbox) = Endpoint::bind(own, &usual(wire)).unwrap();
     client.send_to(&address, b"who am I?").unwrap();
     let seen = String::from_utf8(inbox.recv().unwrap().0.to_vec()).unwrap();
     assert!(seen.contains(&verbs_host().unwrap()), "{seen}");
@@ -166,7 +170,7 @@ fn a_wildcard_endpoint_is_answered(wire: Wire) {
 
 fn a_restarted_peer_is_a_new_one(wire: Wire) {
     let serve: fn(&mut Host) = |host| {
-        let (endpoint, mut inbox) = Endpoint::bind(host.hear(), &Default::default()).unwrap();
+        let (endpoint, mut inbox) = Endpoint::bind(host.hear(), &usual(host.wire)).unwrap();
         host.say(endpoint.address());
         name_senders(&mut inbox);
     };
@@ -314,7 +318,7 @@ fn a_dropped_endpoint_still_delivers(wire: Wire) {
 
 fn limits_are_refused_by_name(wire: Wire) {
     let (server, _inbox) = bind(wire, |it| (small(it), it.peers_max = 1).0);
-    let taken = Endpoint::bind(server.address(), &Default::default()).unwrap_err();
+    let taken = Endpoint::bind(server.address(), &usual(wire)).unwrap_err();
     assert!(matches!(taken, Error::AddressInUse(_)), "{taken}");
     let tiny = EndpointConfig { inbox_size: 1, ..Default::default() };
     assert!(

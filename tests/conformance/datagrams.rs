@@ -19,7 +19,7 @@ fn is_plain(wire: Wire) -> bool {
 }
 
 fn bind(wire: Wire) -> (Endpoint, Inbox) {
-    Endpoint::bind(wire.unused_address().replace("tcp", "udp"), &Hints::default()).unwrap()
+    Endpoint::bind(wire.unused_address().replace("tcp", "udp"), &wire.hints()).unwrap()
 }
 
 fn datagrams_keep_their_boundaries(wire: Wire) {

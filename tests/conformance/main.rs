@@ -11,6 +11,7 @@ mod endings;
 mod fencing;
 mod grants;
 mod inside;
+mod keys;
 mod log;
 mod many;
 mod memory;
@@ -45,7 +46,7 @@ macro_rules! cases {
 
 /// Every tunnel has the same code above its packets, so what rides on a channel runs over one.
 fn modules(wire: Wire) -> Vec<&'static [Case]> {
-    let mut modules = vec![messages::CASES, datagrams::CASES];
+    let mut modules = vec![messages::CASES, datagrams::CASES, keys::CASES];
     if wire.has_packets() {
         modules.push(connectionless::CASES);
     }

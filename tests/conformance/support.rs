@@ -81,7 +81,7 @@ impl Wire {
     }
 
     pub fn hints(self) -> Hints {
-        Hints { mode: self.mode, ..Hints::default() }
+        Hints { mode: self.mode, trusts_network: self.is_verbs(), ..Hints::default() }
     }
 
     pub fn unused_address(self) -> String {

@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use ringwire::{
-    ActiveEndpoint, Address, Channel, Hints, Listener, Receiver, Rpc, Sender, Wait, Worker,
-    WorkerConfig,
+    ActiveEndpoint, Address, Channel, Hints, Key, Listener, Receiver, Rpc, Sender, Wait, Worker,
+    WorkerConfig, WorkerHandle,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -15,6 +16,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::bulk::{self, Transfers};
 use super::styles::{self, Tasks};
 use super::{callback, multicast, rdm, replicate};
+use crate::Access;
 use crate::harness::{self, Duplex, Job, Length, Measurement, Test, announce, pin};
 
 /// How long a client may take to make a connection that it has promised.
@@ -78,8 +80,17 @@ impl Style {
             Some(worker) => worker.handle(),
             None => Worker::spawn(&WorkerConfig::default())?,
         };
-        Ok(Hints { worker: Some(worker), ..Hints::default() })
+        Ok(hints_on(&worker))
     }
+}
+
+/// The key that the command line gave.
+pub(super) static KEY: OnceLock<Option<Key>> = OnceLock::new();
+
+/// What listens with these lasts for one measurement, which the user has asked for.
+pub(super) fn hints_on(worker: &WorkerHandle) -> Hints {
+    let (worker, key) = (Some(worker.clone()), KEY.get().cloned().flatten());
+    Hints { worker, key, trusts_network: true, ..Hints::default() }
 }
 
 fn encode(job: Job, Style { mode, channels }: Style) -> String {
@@ -161,6 +172,8 @@ pub struct ServeOptions {
     /// Where to write, for `bench replicate --dir`
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
+    #[command(flatten)]
+    access: Access,
 }
 
 /// Runs `ringwire serve`.
@@ -168,7 +181,10 @@ pub fn serve(options: &ServeOptions) -> Result<()> {
     pin(options.core.unwrap_or(harness::cores()[1]))?;
     // No second thread: with one, libc and the kernel take locks that a rival's process is spared.
     let polled = Worker::new()?;
-    let listener = Listener::bind(&options.url, &Style::PLAIN.hints(Some(&polled))?)?;
+    let Hints { key, trusts_network, .. } = options.access.hints()?;
+    KEY.get_or_init(|| key);
+    let hints = Hints { trusts_network, ..Style::PLAIN.hints(Some(&polled))? };
+    let listener = Listener::bind(&options.url, &hints)?;
     announce(listener.address());
     if options.once {
         // Its parent connects at once, or has died.

@@ -20,6 +20,7 @@ use ringwire::Address;
 
 pub use self::channel::{Mode, ServeOptions, Style, serve};
 use self::report::Report;
+use crate::access::read_key;
 use crate::harness::{Follower, Job, Length, Measurement, Test, churn, cores, isolate, pin};
 use crate::{parse_count, parse_size};
 
@@ -79,6 +80,9 @@ pub struct Options {
     /// Measure against a `ringwire serve` at this URL
     #[arg(long, value_name = "URL", conflicts_with_all = ["link", "host"])]
     connect: Option<Address>,
+    /// The key of that server
+    #[arg(long, value_name = "FILE", requires = "connect")]
+    key_file: Option<PathBuf>,
     /// Print one JSON line for each result
     #[arg(long)]
     json: bool,
@@ -154,8 +158,10 @@ impl Target {
         };
         let start = |index| {
             let url = if url.starts_with("local") { format!("{url}-{index}") } else { url.clone() };
-            let arguments: Vec<_> =
-                ["serve", &url, "--once"].into_iter().chain(directory.as_deref()).collect();
+            let arguments: Vec<_> = ["serve", &url, "--once", "--trust-network"]
+                .into_iter()
+                .chain(directory.as_deref())
+                .collect();
             Follower::start_nth(index, &arguments)
         };
         let followers = (0..job.followers).map(start).collect::<Result<Vec<_>>>()?;
@@ -174,6 +180,8 @@ fn verbs_address() -> Result<IpAddr> {
 
 /// Runs `ringwire bench`.
 pub fn run(options: &Options) -> Result<()> {
+    let key = read_key(options.key_file.as_deref())?;
+    channel::KEY.get_or_init(|| key);
     let (mut targets, mut notes) = (Vec::new(), Vec::new());
     let host = options.host.as_deref();
     match (&options.connect, options.link.or(options.test.map(|_| Link::Local))) {

@@ -23,6 +23,7 @@ impl Post for Publisher {
 
 fn config(control: &Ends) -> MulticastConfig {
     let mut config = MulticastConfig::default();
+    config.hints.trusts_network = true;
     config.hints.worker = Some(control.0.endpoint().worker().clone());
     config
 }

@@ -4,7 +4,7 @@ use std::task::Waker;
 
 use anyhow::{Context, Result, ensure};
 use ringwire::connectionless::{Endpoint, EndpointConfig, Inbox, Peer};
-use ringwire::{ActiveEndpoint, Hints, Receiver, Wait, Worker};
+use ringwire::{ActiveEndpoint, Receiver, Wait, Worker};
 
 use super::channel::{Ends, Mode, PATIENCE, Style, beside, enlist};
 use super::styles::{execute, thread_waker};
@@ -43,7 +43,7 @@ impl Party {
         let config = EndpointConfig {
             ring_size,
             inbox_size: default.inbox_size.max(4 * ring_size),
-            hints: Hints { worker: Some(channel.worker().clone()), ..Hints::default() },
+            hints: super::channel::hints_on(channel.worker()),
             ..default
         };
         let (endpoint, inbox) =

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use ringwire::log::{
     Appender, Follower, FollowerConfig, Laggards, Lineage, Log, LogConfig, LogError, Update,
 };
-use ringwire::{Hints, Receiver, Wait, Worker};
+use ringwire::{Receiver, Wait, Worker};
 use rustix::fs::OFlags;
 
 use super::channel::{Ends, Mode, PATIENCE, Style, beside, enlist};
@@ -124,7 +124,7 @@ pub(super) fn follow(
 ) -> Result<()> {
     let order = String::from_utf8(orders.recv()?.to_vec())?;
     let (id, leader) = order.split_once(' ').context("the peer is not a benchmark")?;
-    let hints = Hints { worker: Some(orders.endpoint().worker().clone()), ..Hints::default() };
+    let hints = super::channel::hints_on(orders.endpoint().worker());
     drop(orders);
     let create =
         || create_file(directory.context("this `ringwire serve` has no disk; give it --dir")?);
