@@ -19,7 +19,7 @@ fn common_spellings_are_understood() {
 fn mistakes_are_named() {
     for (typed, cause) in [
         ("127.0.0.1:7000", "no scheme"),
-        ("udp://host:1", "not a known scheme"),
+        ("http://host:1", "not a known scheme"),
         ("tcp://host", "no port"),
         ("tcp://[::1]", "no port"),
         ("tcp://host:70000", "not a port"),
