@@ -201,7 +201,8 @@ impl FromStr for Address {
 
 fn parse(text: &str) -> Result<Place, String> {
     let (scheme, rest) = text.split_once("://").ok_or(format!("it has no scheme; {FORMS}"))?;
-    let (scheme, rest) = (scheme.to_ascii_lowercase(), rest.trim_end_matches('/'));
+    let rest = rest.trim_end_matches(|c: char| c == '/' || c.is_whitespace());
+    let scheme = scheme.to_ascii_lowercase();
     let is_provider = |name: &str| {
         !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
     };
@@ -254,7 +255,7 @@ fn parse_host_and_port(text: &str) -> Result<String, String> {
     } else if !host.chars().all(|c| c.is_alphanumeric() || "-._".contains(c)) {
         return Err(format!("{host:?} is not a host name or an IP address"));
     }
-    Ok(format!("{}:{port}", host.to_lowercase()))
+    Ok(format!("{}:{port}", host.to_ascii_lowercase()))
 }
 
 impl AsRef<str> for Address {
