@@ -222,11 +222,13 @@ impl Lineage {
         let (epochs, rest) = epochs.as_chunks::<16>();
         if heading.magic != MAGIC || checksum != crc_fast::crc32_iscsi(bytes) {
             return Err(damaged());
-        } else if heading.version != VERSION || !rest.is_empty() {
+        } else if heading.version != VERSION {
             let version = heading.version;
             return Err(LogError::setting(format!(
                 "the lineage is of format {version}, and this release reads {VERSION}; upgrade ringwire"
             )));
+        } else if !rest.is_empty() {
+            return Err(damaged());
         }
         let block_size = 1usize.checked_shl(heading.block_size_log2.into()).unwrap_or(0);
         let mut lineage = Self::with_blocks(heading.id.get(), block_size)?;
