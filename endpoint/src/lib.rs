@@ -10,6 +10,9 @@ mod bulk;
 mod callbacks;
 mod carrier;
 mod channel;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod checks;
 mod config;
 pub mod connectionless;
 pub mod datagram;

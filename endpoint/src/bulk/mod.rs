@@ -3,6 +3,8 @@
 //! A caller's memory becomes a `Loan`, and goes over the `Desk` to the worker's `Exchange`, which
 //! trades `Item`s with the peer's. It comes back, with the outcome, when nothing can reach it.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod checks;
 mod desk;
 mod exchange;
 mod item;

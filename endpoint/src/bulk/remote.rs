@@ -52,9 +52,9 @@ struct Shared {
 /// Names a grant to the peer that it was made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token {
-    id: u64,
-    len: u64,
-    writable: bool,
+    pub(super) id: u64,
+    pub(super) len: u64,
+    pub(super) writable: bool,
 }
 
 impl Token {

@@ -20,6 +20,8 @@ use std::sync::Arc;
 use ringwire_mr::Placement;
 use ringwire_ring::{Message, Reader, RecvError, Ring, SharedWriter, Wait, Writer};
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::port::checks;
 use self::port::{Figures, Port};
 use crate::carrier::{Berth, Post};
 use crate::connectionless::DeliveryError;

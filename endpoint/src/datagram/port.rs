@@ -1,5 +1,8 @@
 //! A datagram endpoint on its worker.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod checks;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -35,6 +35,8 @@
 
 mod batch;
 mod catch_up;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod checks;
 mod config;
 mod dial;
 mod door;

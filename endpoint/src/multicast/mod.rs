@@ -36,6 +36,8 @@ use ringwire_ring::{
 };
 
 use self::broadcast::Broadcast;
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::reception::checks;
 use self::reception::{Label, Reception};
 use crate::carrier::{Berth, Post, source_towards};
 use crate::connectionless::DeliveryError;

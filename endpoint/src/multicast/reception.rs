@@ -1,5 +1,8 @@
 //! A subscriber on its worker.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod checks;
+
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 

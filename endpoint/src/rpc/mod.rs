@@ -3,7 +3,7 @@
 mod hub;
 mod payload;
 mod state;
-mod tag;
+pub(crate) mod tag;
 
 use std::future::poll_fn;
 use std::pin::Pin;

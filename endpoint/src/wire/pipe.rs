@@ -31,6 +31,8 @@ const REJECTION: u8 = 2;
 const FRAME: u8 = 3;
 const STATUS: u8 = 4;
 const ITEMS: u8 = 5;
+#[cfg(all(test, not(ringwire_loom)))]
+pub(crate) const KINDS: [u8; 5] = [GREETING, REJECTION, FRAME, STATUS, ITEMS];
 
 /// The size of a tunnel's rings. A simulation's are small, so that they fill and wrap.
 pub(crate) fn tunnel_size(address: &Address) -> usize {
