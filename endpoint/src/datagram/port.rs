@@ -15,10 +15,11 @@ use super::DatagramStats;
 use crate::Address;
 use crate::carrier::{Post, Retry, Route, Sent};
 use crate::hopper::Hopper;
+use crate::protocol::Magic;
 use crate::stats::Figure;
 use crate::worker::{Resident, Step, Tray};
 
-const MAGIC: [u8; 4] = *b"RWd\x01";
+static MAGIC: Magic<4> = Magic::new(*b"RWd\x01", 3);
 /// Beyond this many senders or destinations, it forgets them all and starts again.
 const PEERS_MAX: usize = 4096;
 /// A datagram is dropped after this many refusals.
@@ -135,7 +136,7 @@ impl Port {
             ((datagram.len() as u16).into(), (route.return_site.len() as u16).into());
         let head = [
             Head {
-                magic: MAGIC,
+                magic: MAGIC.bytes,
                 len,
                 site_len,
                 sequence: (*sequence).into(),
@@ -164,8 +165,7 @@ impl Port {
 impl Senders {
     /// Returns `None` if the packet is malformed.
     fn take(&mut self, packet: &[u8], figures: &Figures) -> Option<()> {
-        let (head, rest) =
-            Head::ref_from_prefix(packet).ok().filter(|(head, _)| head.magic == MAGIC)?;
+        let (head, rest) = Head::ref_from_prefix(MAGIC.admit(packet)?).ok()?;
         let (site, datagram) = rest
             .split_at_checked(head.site_len.get().into())
             .filter(|(_, it)| it.len() == head.len.get().into())?;

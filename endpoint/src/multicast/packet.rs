@@ -5,7 +5,9 @@ use std::net::SocketAddrV4;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-const MAGIC: [u8; 4] = *b"RWm\x01";
+use crate::protocol::Magic;
+
+static MAGIC: Magic<4> = Magic::new(*b"RWm\x01", 3);
 
 /// The stream's bytes from the position on.
 pub(super) const FRAME: u8 = 1;
@@ -47,7 +49,7 @@ impl Head {
     pub(super) fn new(publisher: SocketAddrV4, incarnation: u64) -> Self {
         let (port, host) = (publisher.port().into(), publisher.ip().octets());
         Self {
-            magic: MAGIC,
+            magic: MAGIC.bytes,
             kind: 0,
             zero: 0,
             port,
@@ -64,9 +66,7 @@ impl Head {
 
     #[inline]
     pub(super) fn decode(packet: &[u8]) -> Option<(&Self, &[u8])> {
-        Self::ref_from_prefix(packet)
-            .ok()
-            .filter(|(head, _)| head.magic == MAGIC && head.incarnation != 0)
+        Self::ref_from_prefix(MAGIC.admit(packet)?).ok().filter(|(head, _)| head.incarnation != 0)
     }
 
     pub(super) fn publisher(&self) -> SocketAddrV4 {

@@ -8,6 +8,7 @@ mod pulse;
 mod sorter;
 mod status;
 mod stream;
+mod version;
 
 pub(crate) use greeting::{Dialect, Greeting, Verdict};
 pub use key::Key;
@@ -15,6 +16,7 @@ pub(crate) use pulse::Pulse;
 pub(crate) use sorter::Sorter;
 pub(crate) use status::Status;
 pub(crate) use stream::{Extent, Streams, View};
+pub(crate) use version::Magic;
 
 /// The most that one fabric operation carries. Credit stops this far short of the protected bytes,
 /// so that a receive for a whole frame is always safe to post.

@@ -3,10 +3,10 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::Status;
+use super::{Magic, Status};
 
 /// With the protocol's version. A conversation's number has its top bit set, and so differs.
-const MAGIC: [u8; 8] = *b"RWnote\x01\0";
+static MAGIC: Magic<8> = Magic::new(*b"RWnote\x01\0", 6);
 pub(crate) const ID_BIT: u64 = 1 << 63;
 
 /// What a note is for.
@@ -63,7 +63,14 @@ pub(crate) struct Note {
 impl Note {
     pub(crate) fn new(kind: u8, to: u64, from: u64, incarnation: u64) -> Self {
         let (to, from, incarnation) = (to.into(), from.into(), incarnation.into());
-        Self { magic: MAGIC, kind, to, from, incarnation, ..zerocopy::FromZeros::new_zeroed() }
+        Self {
+            magic: MAGIC.bytes,
+            kind,
+            to,
+            from,
+            incarnation,
+            ..zerocopy::FromZeros::new_zeroed()
+        }
     }
 
     pub(crate) fn is_hang_up(&self) -> bool {
@@ -84,8 +91,7 @@ impl<'a> Packet<'a> {
         if to.get() & ID_BIT != 0 {
             return Some(Self::Frame { to: to.get(), position: position.get(), bytes });
         }
-        let (note, rest) =
-            Note::ref_from_prefix(packet).ok().filter(|(note, _)| note.magic == MAGIC)?;
+        let (note, rest) = Note::ref_from_prefix(MAGIC.admit(packet)?).ok()?;
         let (site, greeting) = rest.split_at_checked(note.site_len.get().into())?;
         Some(Self::Note { note, site, greeting })
     }

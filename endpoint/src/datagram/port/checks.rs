@@ -20,7 +20,7 @@ pub(crate) fn packets(packets: &[&[u8]]) {
 #[cfg(all(test, not(ringwire_loom)))]
 pub(crate) fn samples(add: &mut impl FnMut(&str, &[u8])) {
     let head = Head {
-        magic: MAGIC,
+        magic: MAGIC.bytes,
         len: 5.into(),
         site_len: 14.into(),
         sequence: 3.into(),
