@@ -54,5 +54,8 @@ pub mod mr {
 }
 
 #[cfg(doctest)]
+mod views;
+
+#[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
