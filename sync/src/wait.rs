@@ -90,13 +90,16 @@ crate::local! {
     static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
 }
 
-struct Spinning;
+/// It has a size so that its waker points into its allocation, where leak checkers can see that.
+struct Spinning {
+    _byte: u8,
+}
 
 impl Wake for Spinning {
     fn wake(self: Arc<Self>) {}
 }
 
-static SPINNING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Spinning).into());
+static SPINNING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Spinning { _byte: 0 }).into());
 
 /// The waker of a caller that will poll again unprompted.
 #[inline]
