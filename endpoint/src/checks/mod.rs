@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::hopper::{Chute, Hopper, Labelled, Piece};
 use crate::protocol::packet::{ID_BIT, Packet};
-use crate::protocol::{Extent, Greeting, Sorter, Status, Streams, View, frame_max};
+use crate::protocol::{Dialect, Extent, Greeting, Sorter, Status, Streams, View, frame_max, key};
 use crate::{Address, Config, Error, Mode, Token, bulk, datagram, log, multicast, rpc};
 
 const RING_SIZE: usize = 64 << 10;
@@ -50,20 +50,22 @@ pub fn address(bytes: &[u8]) {
     }
 }
 
-/// Greetings, and what a log says after them.
+/// Greetings, and what a key or a log adds to them.
 pub fn handshake(bytes: &[u8]) {
-    for mode in [None, Some(Mode::Tcp), Some(Mode::Rdma)] {
-        match Greeting::decode(bytes, mode) {
+    let dialects = |mode| [false, true].map(|has_key| Dialect { mode, has_key });
+    for dialect in [None, Some(Mode::Tcp), Some(Mode::Rdma)].into_iter().flat_map(dialects) {
+        match Greeting::decode(bytes, dialect) {
             Ok((greeting, data)) => {
-                assert!(greeting.mode == mode && data == &bytes[Greeting::SIZE..]);
+                assert!(greeting.dialect == dialect && data == &bytes[Greeting::SIZE..]);
                 assert!((Config::RING_SIZE_MIN..=1 << 30).contains(&greeting.ring_size));
                 assert!(greeting.peer_timeout.is_none_or(|it| it >= Config::PEER_TIMEOUT_MIN));
                 let again = greeting.encode(data, data.len()).unwrap();
-                assert_eq!(Greeting::decode(&again, mode).unwrap(), (greeting, data));
+                assert_eq!(Greeting::decode(&again, dialect).unwrap(), (greeting, data));
             }
             Err(error) => assert!(matches!(error, Error::Incompatible(_))),
         }
     }
+    key::checks::handshake(bytes);
     log::checks::handshake(bytes);
 }
 

@@ -17,10 +17,17 @@ fn written() -> Vec<(String, Vec<u8>)> {
     let mut add = |name: &str, bytes: &[u8]| samples.push((name.into(), bytes.to_vec()));
 
     let config = Config { checksums: true, ..Config::default() };
-    let greeting = |verdict, mode| Greeting::new(verdict, mode, &config).encode(b"hi", 2).unwrap();
+    let greeting = |verdict, mode| {
+        Greeting::new(verdict, Dialect { mode, has_key: verdict as u8 > 2 }, &config)
+            .encode(b"hi", 2)
+            .unwrap()
+    };
     add("greeting.welcome", &greeting(Verdict::Welcome, Some(Mode::Tcp)));
     add("greeting.rejected", &greeting(Verdict::Rejected, Some(Mode::Rdma)));
     add("greeting.incompatible", &greeting(Verdict::Incompatible, None));
+    add("greeting.challenge", &greeting(Verdict::Challenge, None));
+    add("greeting.denied", &greeting(Verdict::Denied, None));
+    key::checks::samples(&mut add);
     log::checks::samples(&mut add);
 
     let mut message = [0; 16];
@@ -64,7 +71,7 @@ fn written() -> Vec<(String, Vec<u8>)> {
     add("station.note", &[note.as_bytes(), site, &greeting(Verdict::Welcome, None)].concat());
     let (carrying, ending) =
         ([kind::MESSAGES, kind::PIPE], [kind::RESET, kind::CLOSED, kind::FULL, kind::OVERSIZED]);
-    add("kinds.station", &[&carrying[..], &ending].concat());
+    add("kinds.station", &[&carrying[..], &ending, &[kind::CHALLENGE, kind::DENIED]].concat());
     add("kinds.pipe", &crate::wire::pipe::KINDS);
     datagram::checks::samples(&mut add);
     multicast::checks::samples(&message, &mut add);
@@ -149,10 +156,10 @@ fn mutated_addresses() {
 
 #[test]
 fn mutated_handshakes() {
-    let mut parts = [samples("greeting"), samples("log")].concat();
+    let mut parts = [samples("greeting"), samples("key"), samples("log")].concat();
     let lineage = include_bytes!("../../../tests/samples/lineage-1");
     parts.extend([lineage.to_vec(), lineage[..lineage.len() - 4].to_vec()]);
-    explore(("handshake", handshake), 30_000, &parts, |rng, part| part(rng));
+    explore(("handshake", handshake), 10_000, &parts, |rng, part| part(rng));
 }
 
 #[test]

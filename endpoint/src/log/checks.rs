@@ -53,7 +53,7 @@ pub(crate) fn samples(add: &mut impl FnMut(&str, &[u8])) {
     let lineage = lineage();
     let hello = Hello {
         wish: Hello::FOLLOW,
-        log: lineage.id().into(),
+        log: Hello::fingerprint(lineage.id()),
         epoch: lineage.epoch().into(),
         digest: lineage.digest().into(),
         follower: 2.into(),

@@ -3,6 +3,9 @@
 //! A client asks with a nonce. The listener's challenge proves the key over that, and has a serial
 //! number, which the client's proof uses up. A stranger so costs the listener no memory.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod checks;
+
 use std::collections::HashSet;
 use std::fmt;
 use std::time::{Duration, Instant};
