@@ -69,7 +69,7 @@ pub struct Options {
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
     /// How many processes send, in the rdm test
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     senders: u16,
     /// Multicast on the real network, as in udp://239.1.2.3:7000 [default: in a network namespace]
     #[arg(long, value_name = "URL", value_parser = parse_group)]
@@ -162,9 +162,16 @@ impl Target {
                 .into_iter()
                 .chain(directory.as_deref())
                 .collect();
-            Follower::start_nth(index, &arguments)
+            Follower::spawn(index, &arguments)
         };
-        let followers = (0..job.followers).map(start).collect::<Result<Vec<_>>>()?;
+        let mut followers = Vec::new();
+        // Loading libfabric mostly sleeps, so a few at a time are quicker than one or all.
+        while followers.len() < job.followers {
+            let batch = (followers.len()..job.followers).take(6).map(start);
+            for follower in batch.collect::<Result<Vec<_>>>()? {
+                followers.push(follower.announced()?);
+            }
+        }
         let measurement = lead(&followers.iter().map(|it| &*it.address).collect::<Vec<_>>())?;
         followers.into_iter().try_for_each(Follower::finish).map(|()| measurement)
     }

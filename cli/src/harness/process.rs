@@ -66,6 +66,11 @@ impl Follower {
 
     /// Like [`start`](Self::start), for one of several.
     pub fn start_nth(index: usize, arguments: &[&str]) -> Result<Self> {
+        Self::spawn(index, arguments)?.announced()
+    }
+
+    /// The first half of [`start_nth`](Self::start_nth), so that many can load at once.
+    pub(crate) fn spawn(index: usize, arguments: &[&str]) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(arguments).args(["--core", &follower_core(index).to_string()]);
         // So that it starts with all of this process's cores.
@@ -73,13 +78,16 @@ impl Follower {
         let mut child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn()?;
         pin(cores()[0])?;
         let errors = BufReader::new(child.stderr.take().expect("it is piped"));
-        let mut follower = Self { child, errors, address: String::new() };
+        Ok(Self { child, errors, address: String::new() })
+    }
+
+    pub(crate) fn announced(mut self) -> Result<Self> {
         let mut said = String::new();
-        for line in (&mut follower.errors).lines() {
+        for line in (&mut self.errors).lines() {
             let line = line?;
             if let Some(address) = line.strip_prefix(LISTENING) {
-                follower.address = address.into();
-                return Ok(follower);
+                self.address = address.into();
+                return Ok(self);
             }
             said += line.trim_start_matches("ringwire: ");
         }
