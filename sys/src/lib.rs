@@ -11,4 +11,4 @@ mod library;
 
 pub use bindings::*;
 pub use calls::*;
-pub use library::{API_VERSION, Library, LoadError, keeping_signal_handlers};
+pub use library::{API_VERSION, Library, LoadError, keeping_signal_handlers, spare_descriptors};

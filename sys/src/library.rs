@@ -1,8 +1,9 @@
 //! Loading libfabric without disturbing the program that it joins.
 
 use std::ffi::{CStr, OsString, c_char, c_int, c_void};
+use std::os::unix::net::UnixDatagram;
 use std::sync::OnceLock;
-use std::{mem, ptr};
+use std::{io, mem, ptr};
 
 use libloading::os::unix;
 
@@ -11,14 +12,15 @@ use crate::{fi_fabric_attr, fi_info, fid, fid_fabric};
 /// The API version that the bindings describe: `FI_VERSION(1, 17)`.
 pub const API_VERSION: u32 = (1 << 16) | 17;
 
-/// libfabric is absent or too old.
+/// A provider that starts short of descriptors stays unusable, so loading wants this many to spare.
+const DESCRIPTORS_TO_LOAD: usize = 8;
+
+/// libfabric is absent or too old, or the process is out of descriptors.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error(
-    "libfabric 1.17 or later could not be loaded ({cause}); install it (`apt install libfabric1`, \
-     `dnf install libfabric`) or set RINGWIRE_LIBFABRIC to its path; local:// works without it"
-)]
+#[error("libfabric 1.17 or later could not be loaded ({cause}); {remedy}")]
 pub struct LoadError {
     cause: String,
+    remedy: &'static str,
 }
 
 /// The functions that libfabric exports, each as its man page describes it. The rest of its API is
@@ -56,7 +58,15 @@ impl Library {
     /// Loads libfabric on first use: the file that `RINGWIRE_LIBFABRIC` names, else the system's.
     pub fn get() -> Result<&'static Self, LoadError> {
         static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
-        let load = || keeping_signal_handlers(Self::load).map_err(|cause| LoadError { cause });
+        if LIBRARY.get().is_none() {
+            let remedy = "raise the descriptor limit (`ulimit -n`)";
+            spare_descriptors(DESCRIPTORS_TO_LOAD)
+                .map_err(|cause| LoadError { cause: cause.to_string(), remedy })?;
+        }
+        let remedy = "install it (`apt install libfabric1`, `dnf install libfabric`) or set \
+                      RINGWIRE_LIBFABRIC to its path; local:// works without it";
+        let load =
+            || keeping_signal_handlers(Self::load).map_err(|cause| LoadError { cause, remedy });
         LIBRARY.get_or_init(load).as_ref().map_err(LoadError::clone)
     }
 
@@ -133,4 +143,15 @@ pub fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
         unsafe { libc::sigaction(signal, &action, ptr::null_mut()) };
     }
     loaded
+}
+
+/// Fails if the process cannot open `count` more descriptors. Providers that run out of them report
+/// some other error, or none.
+pub fn spare_descriptors(count: usize) -> io::Result<()> {
+    match (0..count).map(|_| UnixDatagram::unbound()).collect::<io::Result<Vec<_>>>() {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
 }

@@ -8,7 +8,7 @@ use ringwire_mr::MrMode;
 use ringwire_sys::{self as sys, Library, fi_info};
 
 use super::discovery::{EndpointType, survey};
-use super::object::{Origin, socket_address};
+use super::object::{DESCRIPTORS_PER_CALL, Origin, socket_address};
 use crate::{Address, Capabilities, Error, Hints, Mode};
 
 /// A list of `fi_info` that libfabric allocated. Its methods are about the first entry.
@@ -138,6 +138,7 @@ impl Info {
                 return Ok(found);
             }
         }
+        sys::spare_descriptors(DESCRIPTORS_PER_CALL).map_err(Error::os("fi_getinfo"))?;
         let names: Vec<_> = wanted.iter_names().map(|(name, _)| name).collect();
         let sharing = if address.shares_receives() { " and shared receive" } else { "" };
         let domain = hints.domain.as_ref().map_or(String::new(), |name| format!(" on {name}"));

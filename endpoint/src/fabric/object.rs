@@ -9,6 +9,9 @@ use socket2::SockAddr;
 
 use crate::Error;
 
+/// The most descriptors that a failed call may have opened, and closed again.
+pub(super) const DESCRIPTORS_PER_CALL: usize = 8;
+
 /// Names a provider in errors.
 #[derive(Clone, Debug)]
 pub(crate) struct Origin {
@@ -20,6 +23,10 @@ impl Origin {
     pub(crate) fn check(&self, call: &'static str, result: c_int) -> Result<(), Error> {
         if result >= 0 {
             return Ok(());
+        }
+        if result == -libc::EIO {
+            // tcp says this of a socket that it could not open.
+            sys::spare_descriptors(DESCRIPTORS_PER_CALL).map_err(Error::os(call))?;
         }
         let (provider, code) = (self.provider.clone(), result.saturating_neg());
         Err(Error::Fabric { call, provider, code, description: self.library.describe(code) })

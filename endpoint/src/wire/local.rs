@@ -96,7 +96,10 @@ impl Wire for Local {
                 Err(Refusal { greeting: bytes[..len].to_vec(), cause: "hung up".into() })
             }
             Err(Errno::AGAIN) => return None,
-            Err(cause) => Err(Refusal { greeting: Vec::new(), cause: cause.to_string() }),
+            Err(cause) => {
+                let cause = Error::os("recvmsg")(cause).to_string();
+                Err(Refusal { greeting: Vec::new(), cause })
+            }
         })
     }
 

@@ -216,7 +216,12 @@ pub(super) fn listen(address: &Address, hints: &Hints) -> Result<Listening, Erro
 
 impl Passive for Listener {
     fn poll(&self) -> Result<Option<Incoming>, Error> {
-        Ok(self.endpoint.next_request().map(|(request, greeting)| {
+        let request = self.endpoint.next_request();
+        if request.is_none() {
+            // A provider that cannot accept says nothing, and leaves its descriptor readable.
+            ringwire_sys::spare_descriptors(1).map_err(Error::os("accept"))?;
+        }
+        Ok(request.map(|(request, greeting)| {
             let peer =
                 request.info.destination().map_or(self.address.clone(), |it| self.address.at(it));
             Incoming { greeting, peer: peer.clone(), knock: Box::new((request, peer, self.mode)) }
