@@ -3,6 +3,7 @@
 
 use std::alloc::Layout;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -65,6 +66,14 @@ impl Arena {
     }
 
     fn reserved(size: usize) -> Option<Self> {
+        // `hugepage_rs` panics for good if its first call cannot read the page size, as when the
+        // process is out of descriptors or the kernel has no reserve.
+        static KNOWS_PAGE_SIZE: OnceLock<bool> = OnceLock::new();
+        if KNOWS_PAGE_SIZE.get().is_none() {
+            let memory = std::fs::read_to_string("/proc/meminfo").ok()?;
+            KNOWS_PAGE_SIZE.get_or_init(|| memory.contains("Hugepagesize:"));
+        }
+        KNOWS_PAGE_SIZE.get().filter(|&&knows| knows)?;
         let layout = Layout::from_size_align(size, 1).ok()?;
         // SAFETY: the size is not zero.
         let base = NonNull::new(unsafe { hugepage_rs::alloc(layout) })?;
