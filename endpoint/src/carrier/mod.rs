@@ -16,6 +16,8 @@ use crate::fabric::{EndpointType, Info, SharedReceive, Unconnected};
 use crate::worker::Site;
 use crate::{Address, Error, Hints};
 
+pub(crate) use shm::check_version;
+
 /// How long a worker sleeps between polls of a carrier that has no descriptor.
 const NAP: Duration = Duration::from_millis(1);
 

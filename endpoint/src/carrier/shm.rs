@@ -4,6 +4,8 @@
 //! when an endpoint of its own process closes. It also keeps a restarted peer's old memory. So each
 //! endpoint has a name that is used once, and the user's name is that of a Unix socket. There peers
 //! are introduced before the provider hears of them, and those of one process send their packets.
+//!
+//! Its shared memory differs between versions of libfabric, so a second socket's name says which.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -13,6 +15,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ringwire_mr::Pool;
+use ringwire_sys::Library;
 use rustix::process::geteuid;
 
 use super::{Carrier, Route, Sent};
@@ -41,6 +44,7 @@ struct Acquaintance {
 struct Shm {
     endpoint: Unconnected,
     socket: UnixDatagram,
+    _version: UnixDatagram,
     watch: Watch,
     /// By site.
     peers: HashMap<Vec<u8>, Acquaintance>,
@@ -54,6 +58,42 @@ fn prefix() -> String {
 
 fn socket_name(site: &[u8]) -> Vec<u8> {
     [prefix().as_bytes(), b"shm/", site].concat()
+}
+
+fn version_name((major, minor): (u32, u32), site: &str) -> String {
+    format!("{}{major}.{minor}/{site}", prefix())
+}
+
+/// Fails if `address` is that of an shm endpoint which runs another version of libfabric.
+pub(crate) fn check_version(address: &Address) -> Result<(), Error> {
+    if address.provider() == "shm" { check_version_at(address.site()) } else { Ok(()) }
+}
+
+fn check_version_at(site: &str) -> Result<(), Error> {
+    let is_bound = |name: &[u8]| {
+        SocketAddr::from_abstract_name(name)
+            .and_then(|name| UnixDatagram::unbound()?.connect_addr(&name))
+            .is_ok()
+    };
+    let ours @ (major, minor) = Library::get()?.version;
+    if is_bound(version_name(ours, site).as_bytes()) || !is_bound(&socket_name(site.as_bytes())) {
+        return Ok(());
+    }
+    let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
+    let (sockets, start) = (String::from_utf8_lossy(&sockets), format!(" @{}", prefix()));
+    let theirs = sockets
+        .lines()
+        .filter_map(|line| line.split_once(&start)?.1.split_once('/'))
+        .find(|&(version, name)| {
+            name == site && version.contains('.') && version != format!("{major}.{minor}")
+        });
+    theirs.map_or(Ok(()), |(theirs, _)| {
+        Err(Error::Incompatible(format!(
+            "shm://{site} runs libfabric {theirs} and this process {major}.{minor}, whose shm \
+             providers cannot meet; load one version in both (RINGWIRE_LIBFABRIC), or use \
+             local:// or tcp://"
+        )))
+    })
 }
 
 /// The process of an endpoint's name or file.
@@ -84,15 +124,17 @@ pub(super) fn open(
     pool: Pool,
     site: &Site<'_>,
 ) -> Result<(Box<dyn Carrier>, Address), Error> {
-    let socket = SocketAddr::from_abstract_name(socket_name(address.site().as_bytes()))
-        .and_then(|name| UnixDatagram::bind_addr(&name));
-    let socket =
-        socket.and_then(|it| it.set_nonblocking(true).map(|()| it)).map_err(|cause| match cause
-            .kind()
-        {
-            std::io::ErrorKind::AddrInUse => Error::AddressInUse(address.clone()),
-            _ => Error::os("bind")(cause),
-        })?;
+    let bind = |name: &[u8]| {
+        SocketAddr::from_abstract_name(name)
+            .and_then(|name| UnixDatagram::bind_addr(&name))
+            .and_then(|it| it.set_nonblocking(true).map(|()| it))
+            .map_err(|cause| match cause.kind() {
+                std::io::ErrorKind::AddrInUse => Error::AddressInUse(address.clone()),
+                _ => Error::os("bind")(cause),
+            })
+    };
+    let _version = bind(version_name(Library::get()?.version, address.site()).as_bytes())?;
+    let socket = bind(&socket_name(address.site().as_bytes()))?;
     remove_stale_files();
     let name =
         format!("{}{}-{:016x}{}", prefix(), std::process::id(), fastrand::u64(..), namespace());
@@ -100,7 +142,14 @@ pub(super) fn open(
     let (endpoint, watch) = (Unconnected::open(info, pool, site.watch())?, site.watch());
     watch.arm(socket.as_fd())?;
     Ok((
-        Box::new(Shm { endpoint, socket, watch, peers: HashMap::new(), departed: Vec::new() }),
+        Box::new(Shm {
+            endpoint,
+            socket,
+            _version,
+            watch,
+            peers: HashMap::new(),
+            departed: Vec::new(),
+        }),
         address.clone(),
     ))
 }
@@ -128,6 +177,7 @@ impl Shm {
             old.filter_map(|(_, it)| it.target)
                 .chain(departed)
                 .for_each(|target| self.endpoint.remove(target));
+            check_version_at(str::from_utf8(site).ok()?).ok()?;
             let text = str::from_utf8(name).ok()?.strip_suffix('\0')?;
             let (is_own, has_room) = (
                 owner(text)? == std::process::id() && text.ends_with(&namespace()),

@@ -90,7 +90,9 @@ impl Endpoint {
         {
             return Ok(peer);
         }
-        directory.meet(&own.destination(address.as_ref())?, 0, config.peers_max).ok_or_else(|| {
+        let address = own.destination(address.as_ref())?;
+        crate::carrier::check_version(&address)?;
+        directory.meet(&address, 0, config.peers_max).ok_or_else(|| {
             Error::Setting(format!(
                 "this endpoint has {} peers already; drop some, or raise `peers_max`",
                 config.peers_max

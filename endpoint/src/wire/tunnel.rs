@@ -61,6 +61,7 @@ fn refuse_capabilities(address: &Address, hints: &Hints) -> Result<(), Error> {
 
 pub(super) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Error> {
     refuse_capabilities(address, hints)?;
+    crate::carrier::check_version(address)?;
     let unreachable = || Error::Unreachable { address: address.clone(), cause: "no route".into() };
     let own = match address.socket_addr() {
         Some(peer) => address.at(source_towards(peer, 0).ok_or_else(unreachable)?),
