@@ -8,17 +8,22 @@ mod connectionless;
 mod datagrams;
 mod embedding;
 mod endings;
+mod endurance;
 mod fencing;
 mod grants;
+mod guest;
 mod inside;
 mod keys;
+mod limits;
 mod log;
 mod many;
 mod memory;
 mod messages;
 mod provider;
+mod scenarios;
 mod support;
 mod transfers;
+mod versions;
 mod workers;
 
 use libtest_mimic::{Arguments, Trial};
@@ -47,8 +52,9 @@ macro_rules! cases {
 /// Every tunnel has the same code above its packets, so what rides on a channel runs over one.
 fn modules(wire: Wire) -> Vec<&'static [Case]> {
     let mut modules = vec![messages::CASES, datagrams::CASES, keys::CASES];
+    modules.extend([scenarios::CASES, limits::CASES, guest::CASES, endurance::CASES]);
     if wire.has_packets() {
-        modules.push(connectionless::CASES);
+        modules.extend([connectionless::CASES, versions::CASES]);
     }
     if !(wire.has_packets() && wire.is_verbs()) {
         modules.extend([connecting::CASES, endings::CASES, memory::CASES]);

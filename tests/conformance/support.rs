@@ -48,6 +48,12 @@ pub fn many(count: usize) -> usize {
     if verbs_host().is_some() { count.div_ceil(20) } else { count }
 }
 
+/// The size of the endurance tests: so many kills, five times as many clients, and 0.6 s of soaking
+/// for each.
+pub fn endurance() -> usize {
+    std::env::var("TEST_ENDURANCE").map_or(3, |size| size.parse().expect("a whole number"))
+}
+
 impl Wire {
     pub fn is_verbs(self) -> bool {
         self.scheme.ends_with("verbs")
@@ -127,6 +133,8 @@ impl Wire {
                 .map(|function| function.wrapping_sub(anchor()).to_string());
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.env("TEST_PEER", format!("{} {}", self.name, offsets.join(" ")));
+            command
+                .envs(std::env::var_os("TEST_PEER_LIBFABRIC").map(|it| ("RINGWIRE_LIBFABRIC", it)));
             Runner::Process(command.stdin(OwnedFd::from(theirs)).spawn().unwrap())
         } else {
             let mut host = Host { wire: self, line: Line(BufReader::new(theirs)), script };
@@ -276,7 +284,7 @@ pub fn within_time_limit(test: impl FnOnce() + Send + 'static) {
     let (finished, outcome) = mpsc::channel::<()>();
     let test = thread::spawn(move || (test(), finished).0);
     assert_eq!(
-        outcome.recv_timeout(Duration::from_secs(90)),
+        outcome.recv_timeout(Duration::from_secs(90.max(3 * endurance() as u64))),
         Err(RecvTimeoutError::Disconnected),
         "it hung"
     );
