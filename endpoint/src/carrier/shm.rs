@@ -15,7 +15,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ringwire_mr::Pool;
-use ringwire_sys::Library;
+use ringwire_sys::{Library, spare_descriptors};
 use rustix::process::geteuid;
 
 use super::{Carrier, Route, Sent};
@@ -135,6 +135,8 @@ pub(super) fn open(
     };
     let _version = bind(version_name(Library::get()?.version, address.site()).as_bytes())?;
     let socket = bind(&socket_name(address.site().as_bytes()))?;
+    // The provider of 2.6 crashes if it cannot open its file, which it does after its queues.
+    spare_descriptors(16).map_err(Error::os("shm_open"))?;
     remove_stale_files();
     let name =
         format!("{}{}-{:016x}{}", prefix(), std::process::id(), fastrand::u64(..), namespace());
