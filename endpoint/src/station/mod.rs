@@ -31,6 +31,8 @@ use crate::worker::{Resident, Step, Tray};
 
 /// How often timeouts are checked while anything waits.
 const TICK: Duration = Duration::from_millis(25);
+/// For how many ticks a sender counts when credit is shared. It may only be waiting for a core.
+const ACTIVE_TICKS: u32 = 10;
 /// How often idle conversations are left to their rings to wake.
 const COOLING: Duration = Duration::from_millis(1);
 /// How long a route that no one uses is kept, so that an answer to a stranger can get through.
@@ -275,11 +277,14 @@ impl Station {
         let (mut active, mut is_waiting) = (0, is_hungry);
         for (key, talk) in talks.iter_mut() {
             let was_active = std::mem::take(&mut talk.conversation.is_active);
-            active += u64::from(was_active && matches!(talk.role, Role::Receiving(_)));
+
             (talk.quiet_since, talk.quiet_ticks) = match was_active {
                 true => (time, 0),
                 false => (talk.quiet_since, talk.quiet_ticks.saturating_add(1)),
             };
+            active += u64::from(
+                talk.quiet_ticks < ACTIVE_TICKS && matches!(talk.role, Role::Receiving(_)),
+            );
             if let (true, Some(budget)) = (is_tight, &mut *budget) {
                 talk.give_back_credit(budget, was_active);
             }
