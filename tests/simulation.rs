@@ -70,15 +70,14 @@ fn run(seed: u64, pool: &Pool) -> u64 {
     };
     let world = World { simulation, hints, config, pool: pool.clone(), is_severe: odds(3) };
     WORKLOADS[seed as usize % 4](&world);
-    let digest = world.simulation.digest();
-    drop(world);
-    let usage = pool.usage();
-    assert_eq!(
-        [usage.rings, usage.taken, usage.in_operations, usage.granted],
-        [0; 4],
-        "seed {seed}"
-    );
-    digest
+    // While the worker lives, and so could still be keeping something.
+    let is_returned = (0..600).any(|_| {
+        world.simulation.sleep(Duration::from_millis(100));
+        let usage = pool.usage();
+        [usage.rings, usage.taken, usage.in_operations, usage.granted] == [0; 4]
+    });
+    assert!(is_returned, "{:?}", pool.usage());
+    world.simulation.digest()
 }
 
 /// Runs `background` for as long as `work` takes.
@@ -256,9 +255,12 @@ fn calls(world: &World) {
             let fill = |bytes: &mut [u8]| bytes.copy_from_slice(&request);
             Some(client.call_async(request.len(), deadline, fill).await.ok()?.await.ok()?.to_vec())
         };
-        let (reply, buffer) = (reply.await, grant.revoke().await);
+        let (reply, buffer) = (reply.await, grant.revoke().await.ok()?);
+        let revoked = buffer.to_vec();
+        world.dawdle().await;
+        assert!(*buffer == revoked, "a revoked buffer has changed");
         assert_eq!(reply?, [serial as u8], "another call's reply came");
-        assert!(*buffer.ok()? == message(0, serial, len + 1), "the write had not landed");
+        assert!(revoked == message(0, serial, len + 1), "the write had not landed");
         Some(())
     };
     let calling = async {
@@ -352,8 +354,16 @@ fn log(world: &World) {
     let config =
         LogConfig { hints, channel, laggards: Laggards::Wait, ..LogConfig::with_quorum(2) };
     let ((log, mut appender), sizes) = (Log::open(lineage.clone(), &config).unwrap(), sizes(13));
-    let (start, acknowledged) = (log.committed(), RefCell::new([0; 2]));
+    let (start, acknowledged) = (log.committed(), RefCell::new([(0, 0); 2]));
     log.listen("sim://leader").unwrap();
+    // Its listener crashes, and another takes the address.
+    let relisten = async {
+        world.dawdle().await;
+        if world.is_severe {
+            world.simulation.crash("sim://leader");
+            log.listen("sim://leader").unwrap();
+        }
+    };
     let follow = async |id: usize| {
         let (mut position, mut stored) = (start, 0);
         loop {
@@ -376,7 +386,7 @@ fn log(world: &World) {
                     stored += 1;
                 }
                 position = batch.end();
-                acknowledged.borrow_mut()[id] = position;
+                acknowledged.borrow_mut()[id] = (position, stored);
                 follower.acknowledge(position).unwrap();
             }
         }
@@ -388,11 +398,11 @@ fn log(world: &World) {
             slot.copy_from_slice(&message(0, serial, len));
             end = slot.commit();
             world.dawdle().await;
-            let stored = acknowledged.borrow().iter().min().copied().unwrap();
+            let stored = acknowledged.borrow().iter().min().unwrap().0;
             assert!(log.quorum() <= stored.max(start), "the quorum is ahead of a disk");
         }
         log.wait_quorum_async(end).await.unwrap();
-        assert_eq!(*acknowledged.borrow(), [end; 2]);
+        assert_eq!(*acknowledged.borrow(), [(end, sizes.len()); 2]);
     };
-    world.weather(&["leader"], beside(lead, join(follow(0), follow(1))));
+    world.weather(&["leader"], beside(lead, join(relisten, join(follow(0), follow(1)))));
 }

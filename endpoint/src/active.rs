@@ -236,7 +236,11 @@ impl ActiveEndpoint {
             }
             Ok(Answer { greeting, .. }) | Err(Refusal { greeting, .. }) => greeting,
         };
-        Greeting::decode(bytes, self.dialect())?;
+        if Greeting::decode(bytes, self.dialect())?.0.verdict == Verdict::Denied {
+            // It has proved the key, so it has restarted since, or was too slow.
+            let cause = "its challenge no longer held".into();
+            return Err(Error::Unreachable { address: self.peer.clone(), cause });
+        }
         let bytes =
             pass.map_or(Some(&bytes[..]), |pass| pass.check(bytes)).ok_or(Error::WrongKey)?;
         Greeting::decode(bytes, self.dialect()).map(|(greeting, data)| (greeting, data.to_vec()))

@@ -19,6 +19,9 @@ use crate::{
     ActiveEndpoint, Address, Channel, Config, Error, Hints, Receiver, Sender, WorkerHandle,
 };
 
+/// After turning this many clients away, a poll lets its thread do other work.
+const REFUSALS_MAX: usize = 64;
+
 /// Takes connections at an address. Several threads can wait on it at once.
 ///
 /// ```
@@ -129,7 +132,12 @@ impl Listener {
 
     pub(crate) fn poll_request(&self, waker: &Waker) -> Poll<Result<Request, Error>> {
         let Listening { passive, descriptor, .. } = &self.listening;
-        while let Some(Incoming { greeting, peer, knock }) = passive.poll()? {
+        for refusals in 0.. {
+            if refusals == REFUSALS_MAX {
+                waker.wake_by_ref();
+                return Poll::Pending;
+            }
+            let Some(Incoming { greeting, peer, knock }) = passive.poll()? else { break };
             let (greeting, private_data, pass) = match self.screen(&greeting) {
                 Ok(screened) => screened,
                 Err((verdict, data)) => {

@@ -90,7 +90,7 @@ fn sizes_out_of_range_are_refused() {
 #[test]
 fn only_sealed_memory_of_the_promised_size_is_attached() {
     let (_mirror, file) = Mirror::new(8192, Pages::Best).unwrap();
-    assert!(fs::ftruncate(&file, 0).is_err());
+    assert!(fs::ftruncate(&file, 0).is_err() && fs::ftruncate(&file, 1 << 20).is_err());
     assert!(rustix::io::fcntl_getfd(&file).unwrap().contains(rustix::io::FdFlags::CLOEXEC));
     let unsealed = fs::memfd_create("unsealed", fs::MemfdFlags::empty()).unwrap();
     fs::ftruncate(&unsealed, 4096).unwrap();

@@ -121,7 +121,7 @@ fn every_size_arrives_whole_and_in_order(wire: Wire) {
 
 fn two_peers_start_at_once(wire: Wire) {
     fn meet(wire: Wire, line: &mut Line) {
-        for _ in 0..many(100) {
+        for _ in 0..many(100).max(endurance() / 2) {
             let (endpoint, mut inbox) = bind(wire, small);
             line.say(endpoint.address());
             let peer = endpoint.peer(line.hear()).unwrap();

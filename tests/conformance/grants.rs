@@ -286,7 +286,7 @@ fn killing_clients_mid_access_harms_no_other(wire: Wire) {
     let [_, readable] = [(); 2].map(|()| next_token(&mut receiver));
     let len = many(64) << 20;
     let mut memory = buffer_of(&vec![1; len]);
-    for serial in 0..many(12).max(2) {
+    for serial in 0..many(12).max(2).max(endurance() / 5) {
         let (victim, mut to_victim, mut from_victim) =
             wire.pair(small_rings, |_, mut sender, mut receiver| {
                 let (token, remote) = (next_token(&mut receiver), sender.remote().clone());

@@ -13,6 +13,7 @@ crate::cases![
     only_a_key_holder_reaches_an_inbox if Wire::has_packets,
     only_a_key_holder_follows_a_log if |wire| !wire.has_packets(),
     the_key_is_not_on_the_wire if |wire| wire.name == "tcp",
+    another_user_is_hung_up_on if |wire| wire.name == "verbs",
     listening_beyond_loopback_needs_a_key_or_trust if |wire| wire.name == "verbs",
 ];
 
@@ -146,7 +147,9 @@ fn the_key_is_not_on_the_wire(wire: Wire) {
             let down = copy(&far, &near);
             [up.join().unwrap(), down]
         });
-        assert!(![&up[..], &down].concat().windows(8).any(|it| SECRET.as_bytes().starts_with(it)));
+        // The secret, and the start of its SHA-256.
+        let secrets = [&SECRET.as_bytes()[..8], b"\x9c\x63\xc1\xfc\xad\xc8\x2f\xdb"];
+        assert!(![&up[..], &down].concat().windows(8).any(|it| secrets.contains(&it)));
         if serial < 3 {
             // Were it let in, the peer would take it for the second request.
             let mut again = TcpStream::connect(&server).unwrap();
@@ -170,4 +173,28 @@ fn listening_beyond_loopback_needs_a_key_or_trust(wire: Wire) {
     }
     let bound = ringwire::datagram::Endpoint::bind(wire.unused_address(), &plain);
     assert!(matches!(bound, Err(Error::Exposed(_))));
+}
+
+/// In the guest, where a thread can become another user.
+fn another_user_is_hung_up_on(_: Wire) {
+    use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketType};
+
+    let listener = ringwire::listen("local://one-user").unwrap();
+    let sockets = std::fs::read_to_string("/proc/net/unix").unwrap();
+    let name = sockets.split(['@', '\n']).find(|it| it.ends_with("one-user")).unwrap();
+    let connect_as = |user| {
+        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user)).unwrap();
+        let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+        net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap())
+            .unwrap();
+        socket
+    };
+    let sockets = std::thread::scope(|scope| {
+        [0, 1000].map(|user| scope.spawn(move || connect_as(user)).join().unwrap())
+    });
+    assert!(matches!(listener.next_request(Wait::Until(after_millis(200))), Err(Error::TimedOut)));
+    let is_open = |socket| {
+        net::recv(socket, &mut [0; 8], RecvFlags::DONTWAIT) == Err(rustix::io::Errno::AGAIN)
+    };
+    assert_eq!(sockets.map(is_open), [true, false]);
 }

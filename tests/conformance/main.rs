@@ -60,9 +60,12 @@ fn modules(wire: Wire) -> Vec<&'static [Case]> {
         modules.extend([connecting::CASES, endings::CASES, memory::CASES]);
     }
     if !wire.has_packets() || wire.name == "sim" {
-        modules.extend([calls::CASES, embedding::CASES, inside::CASES, many::CASES]);
-        modules.extend([log::CASES, fencing::CASES, grants::CASES, transfers::CASES]);
-        modules.extend([provider::CASES, workers::CASES]);
+        modules.extend([grants::CASES, transfers::CASES, provider::CASES, workers::CASES]);
+        // The guest is slow, and this mode has these on tcp.
+        if wire.name != "verbs_tcp_mode" {
+            modules.extend([calls::CASES, embedding::CASES, inside::CASES, many::CASES]);
+            modules.extend([log::CASES, fencing::CASES]);
+        }
     }
     modules
 }

@@ -101,7 +101,7 @@ fn encode(job: Job, Style { mode, channels }: Style) -> String {
 fn decode(private_data: &[u8]) -> Option<(Job, Style)> {
     let words: Vec<_> = str::from_utf8(private_data).ok()?.split(' ').collect();
     let &[test, mode, size, producers, channels, has_disk] = &words[..] else { return None };
-    let count = |text: &str| text.parse::<u16>().ok().map(usize::from);
+    let count = |text: &str| text.parse().ok().filter(|&count| count <= 10_000);
     let job = Job {
         producers: count(producers)?,
         has_disk: has_disk.parse().ok()?,

@@ -1,7 +1,6 @@
 //! Where a channel's users hand operations to its worker.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -75,7 +74,7 @@ impl Desk {
             commands: Mutex::new(Ok(Vec::new())),
             has_commands: AtomicBool::new(false),
             link,
-            next_grant: AtomicU64::new(RandomState::new().hash_one(())),
+            next_grant: AtomicU64::new(crate::sim::unguessable()),
             figures: ChannelFigures::new(),
         }
     }

@@ -3,7 +3,7 @@
 //! Whoever is to receive many bytes asks for them, so they always have a place to land. A small
 //! write carries its bytes instead, and is checked and applied in one step.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Weak;
 use std::sync::Arc;
 use std::time::Instant;
@@ -58,15 +58,15 @@ pub(crate) struct Exchange {
     next_operation: u64,
 
     waiting: VecDeque<(Aim, u64, Piece)>,
-    asked: HashMap<u64, Asked>,
+    asked: BTreeMap<u64, Asked>,
     /// How many of `asked` are this side's own.
     own: usize,
     /// The operation whose announced bytes have yet to land.
     landing: Option<u64>,
     /// How many handles and fetches each of the peer's transfers has.
-    fetching: HashMap<u64, usize>,
+    fetching: BTreeMap<u64, usize>,
 
-    grants: HashMap<u64, Granted>,
+    grants: BTreeMap<u64, Granted>,
     revoking: VecDeque<(Instant, Weak<Loan>)>,
     offers: BTreeMap<u64, Offered>,
     /// Offers that the peer has done with, since this was last taken.
@@ -106,11 +106,11 @@ impl Exchange {
             commands: Vec::new(),
             next_operation: 0,
             waiting: VecDeque::new(),
-            asked: HashMap::new(),
+            asked: BTreeMap::new(),
             own: 0,
             landing: None,
-            fetching: HashMap::new(),
-            grants: HashMap::new(),
+            fetching: BTreeMap::new(),
+            grants: BTreeMap::new(),
             revoking: VecDeque::new(),
             offers: BTreeMap::new(),
             settled: Vec::new(),

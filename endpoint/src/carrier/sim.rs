@@ -102,7 +102,7 @@ pub(crate) fn name(address: &str) -> String {
     address.rsplit("://").next().unwrap_or_default().into()
 }
 
-fn scope() -> Option<ThreadId> {
+pub(crate) fn scope() -> Option<ThreadId> {
     is_simulated().then(|| thread::current().id())
 }
 
@@ -153,7 +153,7 @@ impl Carrier for Sim {
             }
             let mut packet = parts.concat();
             let mut digest = DefaultHasher::new();
-            (weather.digest, now() - origin(), parts[0], packet.len()).hash(&mut digest);
+            (weather.digest, now() - origin(), &packet).hash(&mut digest);
             weather.digest = digest.finish();
             let stalls = ends.iter().filter_map(|&name| weather.stalls.get(name).copied());
             let start = stalls.fold(now(), Instant::max);

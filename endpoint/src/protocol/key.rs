@@ -24,7 +24,8 @@ pub(crate) type Tag = [u8; 8];
 
 /// A secret that both sides of a connection have. It is proved, and never sent.
 ///
-/// It keeps strangers out. It does not encrypt, nor stop anyone who can change the traffic.
+/// It keeps strangers out. It does not encrypt, nor stop anyone who can change the traffic, or
+/// who holds an address that you connect to and relays from there.
 #[derive(Clone)]
 pub struct Key([u8; 32]);
 
@@ -92,6 +93,11 @@ fn is_same(one: Tag, other: Tag) -> bool {
 
 pub(crate) fn nonce() -> Nonce {
     [crate::sim::unguessable(), crate::sim::unguessable()].as_bytes().try_into().expect("16 bytes")
+}
+
+/// The nonce for the gate at `site`, so that no other gate's challenge will do.
+pub(crate) fn nonce_at(nonce: &Nonce, site: &[u8]) -> Nonce {
+    *Hash::hash(&[nonce, site].concat()).first_chunk().expect("it has 32 bytes")
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

@@ -11,6 +11,7 @@ use super::talk::{Ending, Role, Talk};
 use super::{Station, Switchboard, TICK, key_of};
 use crate::Address;
 use crate::connectionless::Cause;
+use crate::protocol::key::{Nonce, nonce_at};
 use crate::protocol::packet::{Note, Packet, kind};
 use crate::wire::GREETING_MAX;
 use crate::wire::pipe::{self, Pipe};
@@ -76,28 +77,39 @@ impl Station {
             let Some(address) = self.voice.post.address.at_site(site).filter(|_| is_opening) else {
                 continue;
             };
-            let challenge = match (&mut self.gate, greeting.try_into()) {
-                (Some(gate), Ok(nonce)) if note.kind == kind::MESSAGES => {
-                    Some(gate.challenge(nonce))
-                }
-                _ => None,
-            };
-            let outcome = challenge.as_ref().map_or_else(
+            let nonce = greeting
+                .try_into()
+                .ok()
+                .filter(|_| self.gate.is_some() && note.kind == kind::MESSAGES);
+            let outcome = nonce.map_or_else(
                 || self.receive_stray(note, site, &address, greeting),
                 |_| Err(kind::CHALLENGE),
             );
-            let Err(reason) = outcome else { continue };
-            if self.voice.post.route_count() < 2 * self.config.peers_max + 64 {
-                let route = self.voice.post.route(&address);
-                send_note(
-                    &mut self.voice.post,
-                    &route,
-                    Note::new(reason, note.from.get(), note.to.get(), self.voice.incarnation),
-                    challenge.as_ref().map_or(&[], IntoBytes::as_bytes),
-                );
-                self.tick_by(ringwire_sync::now() + TICK);
+            if let Err(reason) = outcome {
+                self.turn_away(note, &address, reason, nonce);
             }
         }
+    }
+
+    fn turn_away(&mut self, note: &Note, address: &Address, reason: u8, nonce: Option<&Nonce>) {
+        // Those in use are at most two for each peer.
+        if self.voice.post.route_count() >= 3 * self.config.peers_max + 64 {
+            self.voice.post.sweep();
+        }
+        let route = self.voice.post.route(address);
+        let challenge = self
+            .gate
+            .as_mut()
+            .zip(nonce)
+            .map(|(gate, nonce)| gate.challenge(&nonce_at(nonce, &route.return_site)));
+        let answer = Note::new(reason, note.from.get(), note.to.get(), self.voice.incarnation);
+        send_note(
+            &mut self.voice.post,
+            &route,
+            answer,
+            challenge.as_ref().map_or(&[], IntoBytes::as_bytes),
+        );
+        self.tick_by(ringwire_sync::now() + TICK);
     }
 
     fn answer_challenge(&mut self, id: u64, challenge: &[u8]) {

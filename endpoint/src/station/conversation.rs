@@ -121,7 +121,11 @@ impl Conversation {
         let Some((nonce, key)) = self.nonce().zip(voice.key.as_ref()) else { return Some(()) };
         let mut claim = claim(voice.incarnation, self.id, &self.route.return_site);
         let len = claim.len();
-        key.prove(&nonce, challenge, &mut claim)?;
+        key.prove(
+            &key::nonce_at(&nonce, self.route.address.site().as_bytes()),
+            challenge,
+            &mut claim,
+        )?;
         (self.greeting, self.owes_note) = (claim.split_off(len), true);
         Some(())
     }

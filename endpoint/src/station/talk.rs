@@ -17,6 +17,8 @@ const PATIENCE: Duration = Duration::from_millis(500);
 /// For how many ticks a silent sender may keep the start of a record while others wait for room.
 /// Ticks, unlike time, stand still while this process does.
 const STALL_TICKS: u32 = 80;
+/// After this many, a knock or an abandoned pipe ends, even if its peer keeps speaking.
+const SPARE_TICKS: u32 = 200;
 /// A sender is forgotten only after at least this many.
 const FORGETTING_TICKS: u32 = 6;
 
@@ -82,6 +84,8 @@ pub(super) struct Talk {
     pub(super) is_busy: bool,
     pub(super) quiet_since: Instant,
     pub(super) quiet_ticks: u32,
+    /// For how many it has been a knock, or a pipe that no channel has.
+    spare_ticks: u32,
 }
 
 impl Talk {
@@ -95,6 +99,7 @@ impl Talk {
             is_busy: true,
             quiet_since: now(),
             quiet_ticks: 0,
+            spare_ticks: 0,
         };
         talk.watch_rings();
         talk
@@ -278,7 +283,9 @@ impl Talk {
             Role::Sending(_) => config.peer_timeout,
             _ => has_ended.then_some(PATIENCE),
         };
-        if !self.conversation.tick(is_waiting, timeout, time) {
+        self.spare_ticks +=
+            u32::from(has_ended && matches!(self.role, Role::Knocking | Role::Pipe(_)));
+        if !self.conversation.tick(is_waiting, timeout, time) || self.spare_ticks > SPARE_TICKS {
             return Err(Ending::Failed(Cause::Silent));
         }
         match &mut self.role {

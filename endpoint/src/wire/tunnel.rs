@@ -1,11 +1,13 @@
 //! Channels where there are no connections: pipes that stations carry.
 
 use std::sync::{Arc, Mutex, Weak};
+use std::thread::ThreadId;
 
 use ringwire_sync::Wait;
 
 use super::pipe::{Backlog, Landing, Pipe, Piped, tunnel_size};
 use super::{Description, Listening, Opener};
+use crate::carrier::sim::scope;
 use crate::carrier::{Berth, Post, source_towards};
 use crate::connectionless::EndpointConfig;
 use crate::station::Station;
@@ -15,11 +17,13 @@ use crate::{Address, Capabilities, Config, Error, Hints, WorkerHandle, lock_std 
 struct Terminal {
     station: Orders<Station>,
     address: Address,
-    /// What it was opened for. A worker's clients share one for each.
-    purpose: (Address, Option<String>, Option<String>),
 }
 
-static DIALING: Mutex<Vec<Weak<Terminal>>> = Mutex::new(Vec::new());
+/// What a terminal was opened for: an address, a provider, a domain and a simulation.
+type Purpose = (Address, Option<String>, Option<String>, Option<ThreadId>);
+
+/// A worker's clients share one for each purpose. Another thread's simulation must not even hold it.
+static DIALING: Mutex<Vec<(Purpose, Weak<Terminal>)>> = Mutex::new(Vec::new());
 
 impl Terminal {
     async fn open(
@@ -39,8 +43,8 @@ impl Terminal {
             station.backlog = backlog;
             Ok((station, address))
         });
-        let purpose = (address, hints.provider.clone(), hints.domain.clone());
-        opened.await.map(|(station, address)| Arc::new(Self { station, address, purpose }))
+
+        opened.await.map(|(station, address)| Arc::new(Self { station, address }))
     }
 
     fn landing(self: Arc<Self>) -> Landing {
@@ -69,19 +73,20 @@ pub(super) async fn dial(address: &Address, hints: &Hints) -> Result<Opener, Err
     };
     let (workers, purpose) = (
         WorkerHandle::or_default(hints.worker.as_ref())?,
-        (own.clone(), hints.provider.clone(), hints.domain.clone()),
+        (own.clone(), hints.provider.clone(), hints.domain.clone(), scope()),
     );
-    let suits = |it: &Arc<Terminal>| {
-        it.purpose == purpose && workers.workers().any(|worker| worker == it.station.worker)
-    };
-    let known = lock(&DIALING).iter().filter_map(Weak::upgrade).find(suits);
+    let known = lock(&DIALING)
+        .iter()
+        .filter(|it| it.0 == purpose)
+        .filter_map(|it| it.1.upgrade())
+        .find(|it| workers.workers().any(|worker| worker == it.station.worker));
     let terminal = match known {
         Some(terminal) => terminal,
         None => {
             let terminal = Terminal::open(own, hints, Weak::new()).await?;
             let mut dialing = lock(&DIALING);
-            dialing.retain(|it| it.strong_count() > 0);
-            dialing.push(Arc::downgrade(&terminal));
+            dialing.retain(|it| it.1.strong_count() > 0);
+            dialing.push((purpose, Arc::downgrade(&terminal)));
             terminal
         }
     };
