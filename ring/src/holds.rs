@@ -59,7 +59,8 @@ impl Holds {
             self.marks.first(start.max(end.saturating_sub(self.ring.storage.capacity())), end);
         // Everything before `first` is released for good, so the furthest such answer stands.
         // Release pairs with the Acquire in `Ring::protect_start`, as do earlier ones through it.
-        first > start && release.holds_start.fetch_max(first, Ordering::Release) < first
+        first > start
+            && ringwire_sync::fetch_max(&release.holds_start, first, Ordering::Release) < first
     }
 }
 

@@ -186,7 +186,11 @@ impl Ring {
     pub fn raise(&self, gauge: Gauge, position: u64) {
         if position > self.gauge(gauge) {
             // Release pairs with `gauge`.
-            self.storage.control().gauges.0[gauge as usize].fetch_max(position, Ordering::Release);
+            ringwire_sync::fetch_max(
+                &self.storage.control().gauges.0[gauge as usize],
+                position,
+                Ordering::Release,
+            );
             self.notify(if gauge == Gauge::Acknowledged { Side::Producer } else { Side::Consumer });
         }
     }

@@ -287,7 +287,7 @@ impl Shared {
         // that the last lap's marks and writes are done with.
         let start = ring.protect_start().min(turn.load(Ordering::Acquire) & !TAKEN);
         if start + ring.storage.capacity() > limit.load(Ordering::Relaxed) {
-            limit.fetch_max(start + ring.storage.capacity(), Ordering::Release);
+            ringwire_sync::fetch_max(limit, start + ring.storage.capacity(), Ordering::Release);
         }
     }
 
@@ -352,7 +352,7 @@ impl Shared {
             fences_asked.fetch_max(until, Ordering::Relaxed);
             // Pairs with the light barrier in `publish`: its turn is now visible, or it will fence.
             heavy_barrier(Scope::Process);
-            fences_heeded.fetch_max(until, Ordering::Release);
+            ringwire_sync::fetch_max(fences_heeded, until, Ordering::Release);
         }
         self.finished.set_range(claim.clone());
         // Pairs with the fence in `publish`: this sees the turn, or that sees the marks.

@@ -12,3 +12,14 @@ pub use wait::{
     thread_driver,
 };
 pub use wakers::Wakers;
+
+/// `word.fetch_max`, where that orders memory. ThreadSanitizer does not see that instruction, and
+/// x86 has only this loop for it anyway.
+#[inline]
+pub fn fetch_max(word: &AtomicU64, value: u64, order: Ordering) -> u64 {
+    if cfg!(ringwire_loom) {
+        return word.fetch_max(value, order);
+    }
+    word.fetch_update(order, Ordering::Relaxed, |old| Some(old.max(value)))
+        .unwrap_or_else(|old| old)
+}

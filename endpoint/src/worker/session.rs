@@ -249,7 +249,7 @@ impl Session {
         receipts.release.reached.store(status.released, Ordering::Release);
         if let Some(read) = status.receiver_gone {
             // What arrived after the receiver had gone was delivered to no one.
-            receipts.delivery.reached.fetch_max(read, Ordering::Release);
+            ringwire_sync::fetch_max(&receipts.delivery.reached, read, Ordering::Release);
             receipts.read.store(read, Ordering::Release);
             sides.outbound.close();
         } else {
