@@ -21,7 +21,7 @@ pub(crate) mod kind {
     pub(crate) const CLOSED: u8 = 4;
     /// The receiver has as many as it can.
     pub(crate) const FULL: u8 = 5;
-    /// A message is too large for the inbox.
+    /// Carries the last status of an inbox for which a message is too large.
     pub(crate) const OVERSIZED: u8 = 6;
     /// Answers an opening note that has a nonce.
     pub(crate) const CHALLENGE: u8 = 7;
@@ -74,7 +74,7 @@ impl Note {
     }
 
     pub(crate) fn is_hang_up(&self) -> bool {
-        !matches!(self.kind, kind::MESSAGES | kind::PIPE)
+        !matches!(self.kind, kind::MESSAGES | kind::PIPE | kind::OVERSIZED)
     }
 }
 

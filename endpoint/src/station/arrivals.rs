@@ -73,7 +73,8 @@ impl Station {
             if note.kind == kind::CHALLENGE {
                 self.answer_challenge(note.to.get(), greeting);
             }
-            let is_opening = !note.is_hang_up() && greeting.len() <= GREETING_MAX;
+            let is_opening =
+                matches!(note.kind, kind::MESSAGES | kind::PIPE) && greeting.len() <= GREETING_MAX;
             let Some(address) = self.voice.post.address.at_site(site).filter(|_| is_opening) else {
                 continue;
             };

@@ -42,7 +42,7 @@ pub(super) struct Conversation {
     /// The peer's number for it, or 0 until it has answered.
     pub(super) peer_id: u64,
     pub(super) route: Route,
-    kind: u8,
+    pub(super) kind: u8,
     /// What its notes carry until they are answered.
     pub(super) greeting: Vec<u8>,
     pub(super) outbound: Option<Consumer>,

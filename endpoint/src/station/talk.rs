@@ -65,11 +65,7 @@ pub(super) enum Ending {
 
 impl Ending {
     pub(super) fn reason_to_tell(self) -> Option<u8> {
-        match self {
-            Self::HungUp(_) => None,
-            Self::Failed(Cause::Oversized) => Some(kind::OVERSIZED),
-            _ => Some(kind::RESET),
-        }
+        (!matches!(self, Self::HungUp(_))).then_some(kind::RESET)
     }
 }
 
@@ -154,6 +150,12 @@ impl Talk {
                     taken.inspect_err(|&cause| outcome = Err(Ending::Failed(cause))) == Ok(true)
                 });
                 budget.consider(id, account);
+                if outcome == Err(Ending::Failed(Cause::Oversized)) {
+                    // Unlike a hang-up, a status is repeated until it has been heard.
+                    (conversation.view.receiver_gone, conversation.kind) =
+                        (Some(account.delivered), kind::OVERSIZED);
+                    return Ok(());
+                }
             }
             (Role::Pipe(inbound), _) => conversation.place(position, bytes, |bytes| {
                 let is_read = inbound.ring().check_open().is_ok();
@@ -200,7 +202,12 @@ impl Talk {
         let Role::Sending(sending) = &mut self.role else { return Ok(()) };
         if let Some(read) = heard.receiver_gone {
             sending.delivered = read;
-            return Err(Ending::Failed(Cause::Closed));
+            let is_oversized = note.kind == kind::OVERSIZED;
+            return Err(Ending::Failed(if is_oversized {
+                Cause::Oversized
+            } else {
+                Cause::Closed
+            }));
         } else if heard.released > sending.delivered {
             (sending.delivered, sending.stuck_since) = (heard.released, None);
             sending.peer.note_delivered(heard.released);
@@ -389,7 +396,7 @@ impl Talk {
             Ending::HungUp(kind::CLOSED) => Cause::Closed,
             Ending::HungUp(kind::FULL) => Cause::Full,
             Ending::HungUp(kind::DENIED) => Cause::WrongKey,
-            Ending::HungUp(kind::OVERSIZED) => Cause::Oversized,
+
             Ending::HungUp(_) => Cause::Restarted,
             Ending::Finished | Ending::Idle => Cause::Abandoned,
         };
