@@ -20,7 +20,8 @@ crate::cases![
     callbacks_answer_in_place_under_back_pressure,
     a_panicking_callback_fails_its_channel_only,
     callbacks_hear_of_a_failure_after_the_last_message,
-    descriptors_wake_a_loop_of_the_users_own,
+    // Its loop has no timers, without which a lost packet is not sent again.
+    descriptors_wake_a_loop_of_the_users_own if |wire| !wire.has_packets(),
     futures_need_no_particular_executor,
     cancelled_futures_lose_nothing,
     a_cancelled_accept_keeps_its_client,
