@@ -109,6 +109,8 @@ fn follow(directory: &Path, leader: &str, id: u64) -> Result<()> {
         match disk.keep_up(&mut Follower::new(leader, FollowerConfig::new(id, lineage, end))?)? {
             // The last leader sent it records that the next one never had.
             LogError::Diverged { truncate_to } => disk.truncate(truncate_to)?,
+            // Here a record is committed only once the leader's disk has it too, so these were not.
+            LogError::LacksQuorum { leader, .. } => disk.truncate(leader)?,
             LogError::Ended => return Ok(()),
             error => bail!(error),
         }
