@@ -34,7 +34,7 @@ trickling_senders_keep_no_newcomer_out if |wire| wire.name == "sim",
     futures_send_and_receive,
 ];
 
-fn usual(wire: Wire) -> EndpointConfig {
+pub fn usual(wire: Wire) -> EndpointConfig {
     EndpointConfig { hints: wire.hints(), ..Default::default() }
 }
 
@@ -362,6 +362,11 @@ fn start_flood(
 }
 
 fn a_flood_loses_nothing_and_takes_no_memory(wire: Wire) {
+    // In a process that no other test shares.
+    wire.spawn(|host| be_flooded(host.wire)).finish();
+}
+
+fn be_flooded(wire: Wire) {
     let (senders, count) = (many(200), 100);
     let pool = Pool::new(&PoolConfig { budget: 16 << 20, ..Default::default() }).unwrap();
     let (endpoint, mut inbox) = bind(wire, |it| (it.pool, it.inbox_size) = (Some(pool), 1 << 20));

@@ -71,7 +71,7 @@ fn opening_names_the_descriptor_limit(wire: Wire) {
         let _listener = starve(&mut check, || Listener::bind(wire.unused_address(), &wire.hints()));
         let _worker = starve(&mut check, || ringwire::Worker::spawn(&Default::default()));
         if wire.has_packets() {
-            let config = Default::default();
+            let config = crate::connectionless::usual(wire);
             starve(&mut check, || connectionless::Endpoint::bind(wire.unused_address(), &config));
         } else {
             starve(&mut check, || dial(wire, &address, 64 << 10, Pages::Best));

@@ -7,6 +7,7 @@ use ringwire::connectionless::{Cause, DeliveryError, Endpoint, EndpointConfig};
 use ringwire::{Config, Pool, PoolConfig, Receiver, Sender, Token, Wait, datagram};
 use rustix::process::{Signal, getpid, kill_process};
 
+use crate::connectionless::usual;
 use crate::support::*;
 
 crate::cases![
@@ -157,11 +158,11 @@ fn held_messages_outlast_a_sender_frozen_mid_message(wire: Wire) {
     fn message(serial: usize) -> Vec<u8> {
         payload(serial, if serial % 3 == 2 { 120_000 } else { 8 })
     }
-    let config = EndpointConfig { inbox_size: 1 << 20, ..Default::default() };
+    let config = EndpointConfig { inbox_size: 1 << 20, ..usual(wire) };
     let (endpoint, mut inbox) = Endpoint::bind(wire.unused_address(), &config).unwrap();
     let senders = [(); 3].map(|()| {
         let mut sender = wire.spawn(|host| {
-            let config = EndpointConfig { peer_timeout: None, ..Default::default() };
+            let config = EndpointConfig { peer_timeout: None, ..usual(host.wire) };
             let (endpoint, _) = Endpoint::bind(host.wire.unused_address(), &config).unwrap();
             let peer = endpoint.peer(host.hear()).unwrap();
             (0..1 << 20).for_each(|serial| _ = peer.send(&message(serial)).unwrap());
@@ -197,7 +198,7 @@ fn held_messages_outlast_a_sender_frozen_mid_message(wire: Wire) {
 fn a_dead_peer_stalls_no_other_and_may_return(wire: Wire) {
     let start = |address: &str| {
         let mut peer = wire.spawn(|host| {
-            let (endpoint, mut inbox) = Endpoint::bind(host.hear(), &Default::default()).unwrap();
+            let (endpoint, mut inbox) = Endpoint::bind(host.hear(), &usual(host.wire)).unwrap();
             host.say(endpoint.address());
             while let Ok((message, sender)) = inbox.recv() {
                 sender.send(&message).unwrap();
@@ -208,7 +209,7 @@ fn a_dead_peer_stalls_no_other_and_may_return(wire: Wire) {
     };
     let [(dead, victim), (live, _survivor)] = [(); 2].map(|()| start(&wire.unused_address()));
     let peer_timeout = Some(Duration::from_secs(if wire.is_verbs() { 4 } else { 1 }));
-    let config = EndpointConfig { peer_timeout, ..Default::default() };
+    let config = EndpointConfig { peer_timeout, ..usual(wire) };
     let (endpoint, mut inbox) = Endpoint::bind(wire.unused_address(), &config).unwrap();
     let mut round_trip = |address: &str| {
         endpoint.send_to(address, &payload(0, 1000)).unwrap();

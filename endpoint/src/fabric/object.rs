@@ -24,8 +24,8 @@ impl Origin {
         if result >= 0 {
             return Ok(());
         }
-        if result == -libc::EIO {
-            // tcp says this of a socket that it could not open.
+        if [-libc::EIO, -libc::ENODATA].contains(&result) {
+            // tcp and verbs say these of a socket or a device that they could not open.
             sys::spare_descriptors(DESCRIPTORS_PER_CALL).map_err(Error::os(call))?;
         }
         let (provider, code) = (self.provider.clone(), result.saturating_neg());
