@@ -113,6 +113,13 @@ impl Address {
         self.scheme().split_once('+').map_or(self.scheme(), |(_, provider)| provider)
     }
 
+    /// The same provider and site, with a shared receive context.
+    pub(crate) fn sharing_receives(&self) -> Self {
+        format!("srx+{}://{}", self.provider(), self.site())
+            .parse()
+            .unwrap_or_else(|_| self.clone())
+    }
+
     pub(crate) fn shares_receives(&self) -> bool {
         self.scheme().starts_with("srx+")
     }

@@ -30,7 +30,9 @@ trickling_senders_keep_no_newcomer_out if |wire| wire.name == "sim",
     a_dropped_endpoint_still_delivers,
     limits_are_refused_by_name,
     a_flood_loses_nothing_and_takes_no_memory if Wire::has_processes,
-    flooding_and_frozen_peers_starve_no_other if Wire::has_processes,
+    // rxm can crash if a connection closes under a flood.
+flooding_and_frozen_peers_starve_no_other if |wire| wire.has_processes() && wire.name != "rdm_verbs",
+plain_schemes_choose_a_carrier if |wire| wire.name.starts_with("srx"),
     futures_send_and_receive,
 ];
 
@@ -484,4 +486,13 @@ fn trickling_senders_keep_no_newcomer_out(wire: Wire) {
         assert!(is_let_in, "{} senders kept one out", peers.len());
         peers.push((client, newcomer));
     }
+}
+
+fn plain_schemes_choose_a_carrier(wire: Wire) {
+    let plain = || Endpoint::bind(wire.unused_address().replace("srx+", ""), &usual(wire)).unwrap();
+    let ((client, mut replies), (server, mut requests)) = (plain(), plain());
+    client.send_to(server.address(), b"ping").unwrap();
+    requests.recv().unwrap().1.send(b"pong").unwrap();
+    let (reply, sender) = replies.recv().unwrap();
+    assert_eq!((&*reply, sender.address()), (&b"pong"[..], server.address()));
 }

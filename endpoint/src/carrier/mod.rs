@@ -40,6 +40,11 @@ pub(crate) trait Carrier {
     /// Whether nothing is waiting. If so, whatever comes will wake its resident.
     fn may_sleep(&mut self) -> bool;
 
+    /// Whether its peers must be given time to fall silent before it closes.
+    fn needs_silence(&self) -> bool {
+        false
+    }
+
     /// When it must be polled, even if nothing wakes its resident.
     fn deadline(&self) -> Option<Instant> {
         None
@@ -157,7 +162,8 @@ impl Post {
         let opened = match address.provider() {
             "sim" => sim::open(&address, site.waker),
             "shm" => shm::open(&address, &hints, pool, site),
-            _ if address.shares_receives() => {
+            // rxm takes forty times the memory, and can crash as it closes a connection.
+            _ if address.shares_receives() || address.before_site() == "verbs://" => {
                 SharedReceive::open(&address, &hints, pool, peers_max, [site.watch(), site.watch()])
                     .map(|(carrier, bound)| (Box::new(carrier) as _, address.at(bound)))
             }

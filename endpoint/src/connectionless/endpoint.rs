@@ -36,8 +36,8 @@ impl Endpoint {
     ///
     /// | Scheme | Carries messages over |
     /// |---|---|
-    /// | `tcp://`, `verbs://`, `shm://`, `rdm+PROVIDER://` | A reliable connectionless endpoint |
-    /// | `srx+tcp://`, `srx+verbs://` | Connected endpoints that share one receive context |
+    /// | `tcp://`, `shm://`, `rdm+PROVIDER://` | A reliable connectionless endpoint |
+    /// | `verbs://`, `srx+PROVIDER://` | Connected endpoints that share one receive context |
     /// | `sim://` | Packets within this process that are reordered, repeated and lost |
     ///
     /// Peers must be bound with the same scheme.

@@ -24,7 +24,7 @@ impl Origin {
         if result >= 0 {
             return Ok(());
         }
-        if [-libc::EIO, -libc::ENODATA].contains(&result) {
+        if [-libc::EIO, -libc::ENODATA, -libc::EPERM].contains(&result) {
             // tcp and verbs say these of a socket or a device that they could not open.
             sys::spare_descriptors(DESCRIPTORS_PER_CALL).map_err(Error::os(call))?;
         }

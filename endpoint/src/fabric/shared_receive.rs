@@ -55,7 +55,7 @@ impl SharedReceive {
         incoming_max: usize,
         [completions, requests]: [Watch; 2],
     ) -> Result<(Self, SocketAddr), Error> {
-        let find = || Info::find(address, hints, true);
+        let find = || Info::find(&address.sharing_receives(), hints, true);
         let (mut info, listener) = (find()?, PassiveEndpoint::listen(find()?)?);
         let queues = Queues::open(&info, Depot::QUEUE_SIZE)?;
         info.set_queue_sizes(32, 256);
@@ -110,7 +110,7 @@ impl SharedReceive {
 
     fn connect(&self, address: &Address) -> Option<Object<fid_ep>> {
         let (mut info, peer) = (
-            Info::find(address, &self.hints, false).ok()?,
+            Info::find(&address.sharing_receives(), &self.hints, false).ok()?,
             socket2::SockAddr::from(address.socket_addr()?),
         );
         let endpoint = self.endpoint(&mut info).ok()?;

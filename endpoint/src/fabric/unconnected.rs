@@ -193,6 +193,11 @@ impl Carrier for Unconnected {
         self.depot.poll(receive)
     }
 
+    /// rxm posts a receive on a connection that it has just freed, if a message came as it closed.
+    fn needs_silence(&self) -> bool {
+        self.depot.queues().origin().provider == "verbs;ofi_rxm"
+    }
+
     fn may_sleep(&mut self) -> bool {
         self.depot.may_sleep()
     }

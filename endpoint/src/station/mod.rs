@@ -349,7 +349,7 @@ impl Station {
         if is_finished && by.is_none_or(|by| by > time + GOODBYE) {
             self.closing = Some(Some(time + GOODBYE));
         }
-        is_finished && !self.voice.post.is_sending()
+        is_finished && !self.voice.post.is_sending() && !self.voice.post.carrier.needs_silence()
     }
 }
 
