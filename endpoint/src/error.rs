@@ -136,7 +136,9 @@ fn remedy(code: i32) -> &'static str {
         libc::EMFILE | libc::ENFILE => "; raise the descriptor limit (`ulimit -n`)",
         libc::ENOMEM => "; raise the locked-memory limit (`ulimit -l`), or use smaller rings",
         libc::EADDRNOTAVAIL => "; listen on one of this machine's own addresses",
-        libc::ENODEV => "; multicast needs a route, as from `ip route add 224.0.0.0/4 dev DEVICE`",
+        libc::ENODEV => {
+            "; check the device, and that multicast has a route, as from `ip route add 224.0.0.0/4 dev DEVICE`"
+        }
         libc::EACCES | libc::EPERM => "; use a port above 1023, or get access to the device",
         _ => "",
     }

@@ -24,8 +24,8 @@ impl Origin {
         if result >= 0 {
             return Ok(());
         }
-        if [-libc::EIO, -libc::ENODATA, -libc::EPERM].contains(&result) {
-            // tcp and verbs say these of a socket or a device that they could not open.
+        if result != -libc::EADDRINUSE {
+            // tcp and verbs give all sorts of codes for a socket or a device that they could not open.
             sys::spare_descriptors(DESCRIPTORS_PER_CALL).map_err(Error::os(call))?;
         }
         let (provider, code) = (self.provider.clone(), result.saturating_neg());

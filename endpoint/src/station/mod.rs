@@ -39,6 +39,9 @@ const COOLING: Duration = Duration::from_millis(1);
 const SWEEPING: Duration = Duration::from_secs(1);
 /// How long the last packets have to leave.
 const GOODBYE: Duration = Duration::from_millis(100);
+/// For how many ticks in a row a carrier that needs silence must have it, and how long it may take.
+const SILENT_TICKS: u32 = 4;
+const SILENCING: Duration = Duration::from_secs(2);
 /// A conversation's number ends in its key.
 const KEY_BITS: u32 = 22;
 
@@ -80,6 +83,8 @@ pub(crate) struct Station {
     next_tick: Option<Instant>,
     next_cooling: Instant,
     next_sweep: Instant,
+    /// Since the carrier last did anything, or the station last had a conversation.
+    silent_ticks: u32,
     is_inbox_closed: bool,
     /// Once it is stopping, by when it must have.
     closing: Option<Option<Instant>>,
@@ -149,6 +154,7 @@ impl Station {
             next_tick: None,
             next_cooling: now(),
             next_sweep: now(),
+            silent_ticks: 0,
             is_inbox_closed: false,
             closing: None,
         }
@@ -304,8 +310,10 @@ impl Station {
             self.board.directory.forget_unused();
             self.voice.post.sweep();
         }
+        self.silent_ticks =
+            if self.board.talks.is_empty() { self.silent_ticks.saturating_add(1) } else { 0 };
         let remembers = self.voice.post.route_count() > 0 || !self.board.directory.is_empty();
-        self.next_tick = match is_waiting || active > 0 {
+        self.next_tick = match is_waiting || active > 0 || self.closing.is_some() {
             true => Some(time + TICK),
             false => remembers
                 .then(|| time.checked_add((self.config.forget_after / 8).max(TICK)))
@@ -345,11 +353,16 @@ impl Station {
             ids.into_iter().for_each(|id| self.end(id, Ending::Failed(Cause::Abandoned)));
             return true;
         }
-        let is_finished = self.board.talks.is_empty();
-        if is_finished && by.is_none_or(|by| by > time + GOODBYE) {
-            self.closing = Some(Some(time + GOODBYE));
+        if !self.board.talks.is_empty() {
+            return false;
         }
-        is_finished && !self.voice.post.is_sending() && !self.voice.post.carrier.needs_silence()
+        let needs_silence = self.voice.post.carrier.needs_silence();
+        let last = time + if needs_silence { SILENCING } else { GOODBYE };
+        self.closing = Some(Some(by.map_or(last, |by| by.min(last))));
+        if needs_silence && self.next_tick.is_none_or(|tick| tick > time + TICK) {
+            (self.next_tick, self.silent_ticks) = (Some(time + TICK), 0);
+        }
+        !self.voice.post.is_sending() && (!needs_silence || self.silent_ticks >= SILENT_TICKS)
     }
 }
 
@@ -368,6 +381,7 @@ impl Resident for Station {
         // What waits to be sent goes out before the carrier is polled.
         let mut worked = self.serve(time);
         if self.voice.post.poll(time, &mut |packet| self.board.sort(packet)) {
+            self.silent_ticks = 0;
             self.answer_strays();
             worked = self.serve(time) | true;
         }
