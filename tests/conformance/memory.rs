@@ -40,18 +40,22 @@ pub fn allocations() -> usize {
 }
 
 fn messages_allocate_nothing(wire: Wire) {
-    let (peer, mut sender, mut receiver) = wire.pair(small_rings, |_, mut sender, mut receiver| {
-        let mut relay = |count| {
-            let before = allocations();
-            (0..count).for_each(|_| _ = sender.send(&receiver.recv().unwrap().hold()).unwrap());
-            sender.flush().unwrap();
-            allocations() - before
-        };
-        relay(many(20_000));
-        // Each of the worker's few queues may still grow once.
-        let counted = relay(many(200_000));
-        assert!(counted <= 16, "{counted} allocations");
-    });
+    let (peer, mut sender, mut receiver) =
+        wire.pair(small_rings, |host, mut sender, mut receiver| {
+            let mut relay = |count| {
+                let before = allocations();
+                (0..count).for_each(|_| _ = sender.send(&receiver.recv().unwrap().hold()).unwrap());
+                sender.flush().unwrap();
+                allocations() - before
+            };
+            relay(many(20_000));
+            // Each of the worker's few queues may still grow once, and a station has more.
+            let counted = relay(many(200_000));
+            assert!(
+                counted <= if host.wire.has_packets() { 200 } else { 16 },
+                "{counted} allocations"
+            );
+        });
     for round in 0..many(220_000) / 100 {
         if round % 20 == 0 {
             // Long enough for the peer's threads to sleep.

@@ -151,8 +151,9 @@ impl Drop for Sides {
         if ringwire_sync::model_has_failed() {
             return;
         }
-        self.inbound.finish(Err(self.fault));
+        // In this order, whoever has been told of the fault by a receive can send no more.
         self.outbound.ring().fail(self.fault);
+        self.inbound.finish(Err(self.fault));
     }
 }
 
