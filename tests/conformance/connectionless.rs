@@ -142,11 +142,14 @@ fn two_peers_start_at_once(wire: Wire) {
 
 fn a_peer_may_start_late(wire: Wire) {
     let mut server = wire.spawn(|host| {
-        let address = bind(host.wire, |_| {}).0.address().clone();
+        let worker = ringwire::Worker::new().unwrap();
+        let address =
+            bind(host.wire, |it| it.hints.worker = Some(worker.handle())).0.address().clone();
+        // This waits until that endpoint has closed.
+        drop(worker);
         host.say(&address);
         host.hear();
-        let mut attempts = std::iter::repeat_with(|| Endpoint::bind(&address, &usual(host.wire)));
-        let (_endpoint, mut inbox) = attempts.find_map(Result::ok).unwrap();
+        let (_endpoint, mut inbox) = Endpoint::bind(&address, &usual(host.wire)).unwrap();
         assert_eq!(&*inbox.recv().unwrap().0, b"early");
     });
     let (endpoint, _inbox) = bind(wire, |config| config.peer_timeout = None);
