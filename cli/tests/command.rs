@@ -214,10 +214,6 @@ fn bench_floods_and_pings_a_connectionless_endpoint() {
 
 #[test]
 fn bench_accounts_for_every_multicast_message() {
-    // The guest runs in a chroot, where no user namespace can be made.
-    if std::env::var_os("SOFTROCE_ADDR").is_some() {
-        return;
-    }
     let line = json(&ringwire("bench multicast --count 20000 --json").output().unwrap());
     let [delivered, gap_bytes] = ["count", "gap_bytes"].map(|key| line[key].as_u64().unwrap());
     assert_eq!(delivered + gap_bytes / (8 + 64), 20000);
